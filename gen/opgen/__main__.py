@@ -1,0 +1,3 @@
+from opgen.cli import app
+
+app(prog_name="opgen")

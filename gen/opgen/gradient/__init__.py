@@ -1,0 +1,1 @@
+"""Gradients: one more graph, for the same planner and templates."""

@@ -1,0 +1,163 @@
+"""An op behind its shim: the plain call, and the two pure functions that gradients are built on."""
+
+import collections
+import functools
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+from opgen import dtypes
+from opgen.errors import did_you_mean
+from opgen.gradient.derive import seed_name
+from opgen.graph.arguments import Layout, Standin, members
+from opgen.runtime.libraries import library_of
+from opgen.runtime.prepared import Prepared
+from opgen.runtime.routine import Routine
+from opgen.spec.model import Spec
+from opgen.tasks import SCALE, Backward, Forward, Task, into_name, out_name
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Op:
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+        self.names = tuple(parameter.name for parameter in spec.parameters)
+        self.output_names = tuple(output.name for output in spec.outputs)
+        self.data_inputs = [name for name, declared in spec.arrays.items() if not declared.is_index]
+        self.Outputs = collections.namedtuple(f"{spec.name}_outputs", self.output_names)  # type: ignore[misc]
+        self.out_names = tuple(map(out_name, self.output_names))
+        self.is_simple = len(spec.outputs) == 1 and not spec.outputs[0].type.is_list
+        self.routine = functools.cache(self._new_routine)
+        self.plain = self.routine(Forward(), self.out_names)
+        self.bind: Callable[..., tuple[Any, ...]] = tuple
+
+    def _new_routine(self, task: Task, more_names: tuple[str, ...]) -> Routine:
+        return Routine(self.spec, task, self.names + more_names)
+
+    def attach(self, shim: F) -> F:
+        """Ties a shim to this op, and borrows its signature to put arguments in order."""
+        self.bind = types.FunctionType(shim.__code__, {"_call": lambda *values: values}, None, shim.__defaults__)
+        self.bind.__kwdefaults__ = shim.__kwdefaults__
+        vars(shim)["__opgen__"] = self
+        return shim
+
+    def call(self, *values: Any) -> Any:
+        """`values` has one entry for each parameter, and then `out`."""
+        if self.is_simple:
+            return self.plain.run(values)[0][0]
+        results, prepared = self.plain.run(self._with_outs(values))
+        return self._outputs(iter(results), prepared)
+
+    def _with_outs(self, values: Sequence[Any]) -> Sequence[Any]:
+        *arguments, out = values
+        if len(self.out_names) == 1:
+            return values
+        return *arguments, *self._per_output((None,) * len(self.out_names) if out is None else out, "out")
+
+    def _per_output(self, value: Any, label: str) -> Sequence[Any]:
+        if len(self.out_names) == 1:
+            return (value,)
+        if not isinstance(value, tuple | list) or len(value) != len(self.out_names):
+            raise ValueError(f"{self.spec.name}: {label} must be a tuple for ({', '.join(self.output_names)})")
+        return value
+
+    def _outputs(self, results: Iterator[Any], prepared: Prepared) -> Any:
+        outputs = _regrouped(results, prepared.variant.program.graph.outputs.values())
+        return outputs[0] if len(outputs) == 1 else self.Outputs(*outputs)
+
+    def default_wrt(self, arguments: Mapping[str, Any]) -> tuple[str, ...]:
+        """The floating data arrays that were passed; where there is none, the other data arrays."""
+        given = {name: _first_dtype(arguments[name]) for name in self.data_inputs if arguments[name] is not None}
+        return tuple([name for name, dtype in given.items() if dtypes.is_float(dtype)] or given)
+
+    def forward(self, values: Sequence[Any], wrt: tuple[str, ...] | None = None) -> tuple[Any, dict[str, Any]]:
+        """The outputs, and by name all that `backward` needs for the gradients of `wrt`."""
+        saved = dict(zip(self.names, values, strict=False))
+        routine = self.routine(Forward(self.default_wrt(saved) if wrt is None else wrt), self.out_names)
+        values = self._with_outs(values)
+        results, prepared = routine.run(values)
+        program = prepared.variant.program
+        needed, inputs = program.goal.needed_later, program.graph.inputs
+        for name in inputs:
+            kept = [each if leaf in needed else _standin(each) for leaf, each in _members(name, saved[name])]
+            saved[name] = kept if isinstance(inputs[name], list) else kept[0]
+        for result, array in zip(program.goal.results, results, strict=True):
+            name = result.name + ".new" * (result.name in program.graph.input_leaves)
+            if name in needed:
+                saved[name] = array
+        return self._outputs(iter(results), prepared), saved
+
+    def backward(
+        self,
+        saved: Mapping[str, Any],
+        dy: Any,
+        wrt: Iterable[str] | None = None,
+        into: Mapping[str, Any] | None = None,
+        scale: float | None = None,
+    ) -> dict[str, Any]:
+        arguments = self._arguments(saved)
+        into = into or {}
+        wanted = (
+            self.default_wrt(arguments) if wrt is None else tuple(dict.fromkeys([wrt] if isinstance(wrt, str) else wrt))
+        )
+        for name in (*wanted, *into):
+            self._check_differentiable(name, arguments, wanted)
+        extras = [name for name in saved if name not in arguments]
+        names = (*extras, *map(seed_name, self.output_names), *map(into_name, into), SCALE)
+        values = (
+            *arguments.values(),
+            *map(saved.get, extras),
+            *self._per_output(dy, "dy"),
+            *into.values(),
+            scale,
+        )
+        results, prepared = self.routine(Backward(wanted), names).run(values)
+        inputs = prepared.variant.program.graph.inputs
+        return dict(zip(wanted, _regrouped(iter(results), map(inputs.get, wanted)), strict=True))
+
+    def _arguments(self, saved: Mapping[str, Any]) -> dict[str, Any]:
+        for parameter in self.spec.parameters:
+            if parameter.required and parameter.name not in saved:
+                raise ValueError(f"{self.spec.name}: the saved values lack {parameter.name}")
+        return {each.name: saved.get(each.name, each.python_default) for each in self.spec.parameters}
+
+    def _check_differentiable(self, leaf: str, arguments: Mapping[str, Any], wanted: Sequence[str]) -> None:
+        name = leaf.partition("[")[0]
+        if name not in self.data_inputs:
+            has = f"only {', '.join(self.data_inputs)} can" if self.data_inputs else "no input can"
+            raise ValueError(f"{self.spec.name}: {name!r} has no gradient: {has}{did_you_mean(name, self.data_inputs)}")
+        if arguments[name] is None:
+            raise ValueError(f"{self.spec.name}: {name} was not passed, so it has no gradient")
+        if leaf != name and leaf not in dict(_members(name, arguments[name])):
+            raise ValueError(f"{self.spec.name}: there is no {leaf}")
+        if leaf not in wanted:
+            raise ValueError(f"{self.spec.name}: `into` names {leaf}, which is not in `wrt`")
+
+
+def op_of(function: Callable[..., Any]) -> Op:
+    if not isinstance(op := getattr(function, "__opgen__", None), Op):
+        raise TypeError(f"expected an op from `opgen.ops`, `opgen.load` or `opgen build`, not {function!r}")
+    return op
+
+
+def _members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    return members(name, list(value) if type(value) is tuple else value)
+
+
+def _regrouped(flat: Iterator[Any], likes: Iterable[Any]) -> list[Any]:
+    return [[next(flat) for _ in like] if isinstance(like, list) else next(flat) for like in likes]
+
+
+def _standin(array: Any) -> Standin:
+    if isinstance(array, Layout):
+        return Standin(array.dtype, array.shape)
+    library = library_of(type(array))
+    assert library is not None
+    return Standin(library.dtype(array), tuple(array.shape))
+
+
+def _first_dtype(value: Any) -> str:
+    """Nothing for a value that is no array; running the op says what is wrong with it."""
+    first = next((member for _, member in _members("", value)), None)
+    return _standin(first).dtype if isinstance(first, Layout) or library_of(type(first)) else ""

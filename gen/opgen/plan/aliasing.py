@@ -1,0 +1,24 @@
+"""Whether kernels may write straight into memory that an input also uses."""
+
+from collections.abc import Mapping, Sequence
+
+from opgen.plan.kernels import Kernel, Map, Rows
+from opgen.plan.memory import on_device
+
+# For each output leaf, the input leaves that overlap it, and whether element for element.
+Overlaps = Mapping[str, Mapping[str, bool]]
+
+
+def is_safe(kernels: Sequence[Kernel], overlaps: Overlaps) -> bool:
+    """True if each overwritten element is last read by the very thread that overwrites it."""
+    for at, kernel in enumerate(kernels):
+        for store in kernel.stores:
+            shared = overlaps.get(store.buffer.name, {})
+            owns_elements = isinstance(kernel, Map | Rows) and store.per_column
+            for reader in kernels[at:] if shared else ():
+                for load in on_device(reader.all_formulas()):
+                    if load.op == "load" and load.attr.name in shared:
+                        same_element = shared[load.attr.name] and load.args[0] is store.address
+                        if not (reader is kernel and owns_elements and same_element):
+                            return False
+    return True

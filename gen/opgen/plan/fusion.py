@@ -1,0 +1,345 @@
+"""Cuts a graph into kernels.
+
+A kernel forms around one reduction. It takes in the elementwise work before and after it, the other
+reductions over the same groups, and every result of its shape. What it needs at any other position
+goes through scratch memory.
+"""
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+from opgen import dtypes
+from opgen.dtypes import INDEX
+from opgen.graph import expr
+from opgen.graph.assumptions import holds
+from opgen.graph.dag import walk
+from opgen.graph.expr import ONE, ZERO, Expr, all_of, conjuncts, variable
+from opgen.graph.node import REDUCING, Node
+from opgen.graph.reductions import counter_dtype
+from opgen.plan.kernels import Accumulator, Kernel, Map, Rows, Runs, Segments, Sort, Store, Test
+from opgen.plan.lower import Lowering, reshaped
+from opgen.plan.memory import Buffer, Offsets, Storage, contiguous
+
+# Longer rows than this, when there are too few to fill the card, are split among blocks.
+LONGEST_WHOLE_ROW = 32768
+ENOUGH_ROWS = 96
+# Accumulators meet in shared memory, which holds this much for each thread.
+ACCUMULATOR_BYTES = 128
+
+
+@dataclass(frozen=True)
+class Target:
+    """A node to be written to memory."""
+
+    node: Node
+    storage: Storage
+    adds: bool = False
+
+
+@dataclass
+class Frame:
+    """The iteration space of a kernel, with what has been put in it so far."""
+
+    anchor: Node | None
+    rows: Expr
+    columns: Expr
+    accumulators: dict[Node, Accumulator] = field(default_factory=dict)
+    stores: list[Store] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.row, self.column = variable("row", self.rows), variable("column", self.columns)
+
+    def total(self, node: Node) -> Expr:
+        position = (self.row, self.column) if self.accumulators[node].per_column else (self.row,)
+        return Expr.make("total", position, node.dtype, node)
+
+
+def accumulator_bytes(node: Node) -> int:
+    return 16 if node.mode.startswith("arg") else dtypes.itemsize(node.dtype)
+
+
+def _along_rows(node: Node) -> bool:
+    if node.op != "reduce" or node.shape[1] is not ONE:
+        return False
+    rows, columns, _ = node.args[0].shape
+    return holds((columns < LONGEST_WHOLE_ROW + 1) | (rows >= ENOUGH_ROWS))
+
+
+def _grouping(node: Node) -> Hashable:
+    """Equal for reductions that one kernel can do together."""
+    if node.op == "reduce":
+        return _along_rows(node), node.args[0].shape[:2]
+    if node.op == "segment":
+        return node.args[2], node.shape[0], node.args[0].shape[0]
+    return node.args[3:], node.attr.dims
+
+
+def _pending(formulas: Iterable[Expr]) -> list[Expr]:
+    return [each for each in walk(formulas, stop=lambda each: each.on_host) if each.op == "pending"]
+
+
+def _formulas(frame: Frame) -> list[Expr]:
+    parts = [part for each in frame.accumulators.values() for part in (each.value, each.mask)]
+    return parts + [store.value for store in frame.stores]
+
+
+def _without_needless_poison(value: Expr) -> Expr:
+    """A guarded load gives NaN by itself."""
+    if value.op == "_poison" and value.args[1].op == "load":
+        valid, load = value.args
+        if set(conjuncts(valid)) <= set(conjuncts(load.args[1])):
+            return load
+    return value
+
+
+class Fusion:
+    def __init__(self, lower: Lowering) -> None:
+        self.lower = lower
+        self.kernels: list[Kernel] = []
+        self.scratch: dict[Buffer, Expr] = {}  # sizes in bytes
+        self.in_scratch: dict[Node, Storage] = {}
+        # Reductions that a kernel holds in registers, and stores once another kernel asks.
+        self.providers: dict[Node, tuple[Kernel, Frame]] = {}
+
+    def new_scratch(self, node: Node, dtype: str) -> Storage:
+        label = self.lower.names.get(node) or (node.mode if node.op in REDUCING else node.op)
+        buffer = Buffer(f"{label}#{len(self.scratch)}", dtype)
+        self.scratch[buffer] = node.size * dtypes.itemsize(dtype)
+        return contiguous(buffer, node.shape)
+
+    def compute(self, targets: Sequence[Target]) -> None:
+        waiting = [target for target in targets if not target.node.is_empty]
+        while waiting:
+            self._emit(self._next_frame(waiting))
+
+    def tests(self, checks: Sequence[Node]) -> list[Test]:
+        positions = [variable("position", check.size) for check in checks]
+        formulas = self._resolved([self.lower.flat(*pair) for pair in zip(checks, positions, strict=True)], True)
+        return list(map(Test, (check.size for check in checks), positions, formulas))
+
+    def _is_open(self, node: Node) -> bool:
+        return node.op in REDUCING and node not in self.providers
+
+    def _next_frame(self, waiting: list[Target]) -> Frame:
+        """Starts a kernel, and moves the targets that it can serve out of `waiting`."""
+        first, frame = next(
+            ((target, frame) for target in waiting if (frame := self._anchored(target))),
+            (waiting[0], None),
+        )
+        if frame is None:
+            frame = Frame(None, ONE, first.node.size)
+            self._add(frame, first)
+        waiting.remove(first)
+        for target in list(waiting):
+            if joined := self._joined(frame, target):
+                frame = joined
+                waiting.remove(target)
+        return frame
+
+    def _anchored(self, target: Target) -> Frame | None:
+        """A frame around the widest reduction that `target` reads at its own position, if there is one."""
+        probe = self.lower.flat(target.node, variable("column", target.node.size))
+        candidates = [each.attr for each in _pending([probe]) if self._is_open(each.attr)]
+        for anchor in sorted(dict.fromkeys(candidates), key=lambda node: node.shape[1] is ONE):
+            frame = Frame(anchor, *(anchor.args[0].shape[:2] if _along_rows(anchor) else anchor.shape))
+            if self._add(frame, target) and anchor in frame.accumulators:
+                return frame
+        return None
+
+    def _joined(self, frame: Frame, target: Target) -> Frame | None:
+        trial = replace(frame, accumulators=dict(frame.accumulators), stores=list(frame.stores))
+        if not self._add(trial, target):
+            return None
+        if frame.anchor is None:
+            return trial
+        shares_work = any(self._is_fused(trial, each) for each in _pending([trial.stores[-1].value]))
+        if not shares_work and not _along_rows(frame.anchor):
+            return None
+        # It must not wait, by way of another kernel, for something that this one computes.
+        earlier = {each.attr for each in _pending(_formulas(frame))}
+        others = [e.attr for e in _pending(_formulas(trial)) if not self._is_fused(trial, e) and e.attr not in earlier]
+        needed = walk(others, stop=lambda node: node in self.providers or node in self.lower.stored)
+        if any(node in trial.accumulators for node in needed) or (not shares_work and any(map(self._is_open, others))):
+            return None
+        return trial
+
+    def _add(self, frame: Frame, target: Target) -> bool:
+        node = target.node
+        per_column = node.size is frame.rows * frame.columns
+        if not per_column and (node.size is not frame.rows or frame.anchor is None):
+            return False
+        # A reduction's results stay in their own order, and the store does any transposing.
+        outer = []
+        while frame.anchor and node.op in ("reshape", "transpose") and node not in self.lower.stored:
+            outer.append(node)
+            node = node.args[0]
+        at = (frame.row, frame.column) if per_column else (frame.row, ZERO)
+        position = reshaped(at, (frame.rows, frame.columns if per_column else ONE), node.shape)
+        value = self.lower(node, position)
+        for view in reversed(outer):
+            if view.op == "reshape":
+                position = reshaped(position, view.args[0].shape, view.shape)
+            else:
+                position = tuple(position[axis] for axis in view.attr)
+        storage = target.storage
+        value = value if target.adds else expr.cast(value, storage.buffer.dtype)
+        frame.stores.append(Store(storage.buffer, storage.address(position), value, per_column, target.adds))
+        self._take_in(frame, [value], per_column)
+        return True
+
+    def _fits(self, frame: Frame, pending: Expr) -> bool:
+        node = pending.attr
+        if frame.anchor is None or node.op != frame.anchor.op or _grouping(node) != _grouping(frame.anchor):
+            return False
+        column = ZERO if node.shape[1] is ONE else frame.column
+        return pending.args[:2] == (frame.row, column) and node.shape[1] in (ONE, frame.columns)
+
+    def _is_fused(self, frame: Frame, pending: Expr) -> bool:
+        return pending.attr in frame.accumulators and self._fits(frame, pending)
+
+    def _take_in(self, frame: Frame, formulas: list[Expr], per_column: bool) -> None:
+        """Gives the frame an accumulator for each reduction in `formulas` that fits it."""
+        for pending in _pending(formulas):
+            node = pending.attr
+            if node in frame.accumulators or not self._is_open(node) or not self._fits(frame, pending):
+                continue
+            if _along_rows(node):
+                value, mask = (self.lower(arg, (frame.row, frame.column, ZERO)) for arg in node.args)
+                self._take_in(frame, [value, mask], True)
+                frame.accumulators[node] = Accumulator(node, value, mask, frame.column, False)
+            elif sum(map(accumulator_bytes, [node, *frame.accumulators])) <= ACCUMULATOR_BYTES:
+                entry = variable("entry", node.args[0].shape[-2])
+                position = (frame.row,) * (node.op == "reduce") + (entry, pending.args[1])
+                value, mask = (self.lower(arg, position) for arg in node.args[:2])
+                recorded = entry if node.mode.startswith("arg") else ZERO
+                frame.accumulators[node] = Accumulator(node, value, mask, recorded, node.shape[1] is not ONE)
+
+    def _emit(self, frame: Frame) -> None:
+        anchor = frame.anchor
+        totals = {each: frame.total(each.attr) for each in _pending(_formulas(frame)) if self._is_fused(frame, each)}
+        kernel: Kernel = (Map if anchor is None else Rows)(
+            rows=frame.rows,
+            columns=frame.columns,
+            row=frame.row,
+            column=frame.column,
+            accumulators=list(frame.accumulators.values()),
+            stores=frame.stores,
+        )
+        if anchor is None or _along_rows(anchor):
+            kernel = kernel.rewritten(lambda formulas: self._replaced(formulas, totals))
+        else:
+            # Here a total exists only once its group is complete: the stores see it, the entries do not.
+            values = self._replaced([store.value for store in kernel.stores], totals)
+            kernel.stores = [replace(s, value=value) for s, value in zip(kernel.stores, values, strict=True)]
+            kernel = self._runs(kernel, anchor) if anchor.op == "scatter" else self._segments(kernel, anchor)
+        searches_once = anchor is None and all(
+            each.attr.size is frame.columns for each in _pending(kernel.formulas()) if each.attr.op == "segment_ids"
+        )
+        kernel = kernel.rewritten(lambda formulas: self._resolved(formulas, searches_once))
+        self.kernels.append(kernel)
+        for node in frame.accumulators:
+            self.providers.setdefault(node, (kernel, frame))
+
+    def _segments(self, kernel: Kernel, anchor: Node) -> Segments:
+        length = anchor.args[0].shape[-2]
+        within = variable("entry", length)
+        if anchor.op == "reduce":
+            entries = kernel.rows * length
+            entry, segment = variable("entry", entries), variable("segment", kernel.rows)
+            offsets = Offsets(segment, segment * length, kernel.rows, entries)
+            changes = {within: entry - kernel.row * length} if within is not entry else {}
+        else:
+            entries, entry, offsets = length, within, self._offsets(anchor.args[2], length)
+            changes = {
+                each: kernel.row
+                for each in _pending(part for a in kernel.accumulators for part in (a.value, a.mask))
+                if each.attr.op == "segment_ids"
+                and each.attr.args[0] is anchor.args[2]
+                and each.args[0] is entry is not ZERO
+            }
+        fields = vars(kernel.rewritten(lambda formulas: self._replaced(formulas, changes)))
+        uniform = length if anchor.op == "reduce" else None
+        return Segments(**fields, entries=entries, entry=entry, offsets=offsets, length=uniform)
+
+    def _runs(self, kernel: Kernel, anchor: Node) -> Runs:
+        entries, dims = anchor.args[0].shape[0], anchor.attr.dims
+        entry = variable("entry", entries)
+        # What drops an entry from every accumulator drops it from the sort.
+        first, *others = (conjuncts(each.mask) for each in kernel.accumulators)
+        shared = [part for part in first if kernel.column not in part.variables and all(part in o for o in others)]
+        kernel.accumulators = [
+            replace(each, mask=all_of(part for part in conjuncts(each.mask) if part not in shared))
+            for each in kernel.accumulators
+        ]
+        indices = [self.lower(each, (entry,)) for each in anchor.args[3:]]
+        kept = shared + [self.lower(each.node.args[2], (entry,)) for each in kernel.accumulators]
+        if len({each.node.args[2] for each in kernel.accumulators}) > 1 or anchor.args[2].op != "check":
+            for each, size in zip(indices, dims, strict=True):
+                kept += [expr.apply("greater_equal", each, expr.const(0, "int64"))]
+                kept += [expr.apply("less", each, expr.cast(size, "int64"))]
+        row = expr.ravel([expr.cast(each, INDEX) for each in indices], dims)
+        key = expr.apply("where", all_of(kept), row, kernel.rows)
+
+        # Where the formulas need only an entry's segment, the sort carries that in place of the entry.
+        payload, carried = entry, entry
+        for each in _pending(kernel.formulas()):
+            if each.attr.op == "segment_ids" and each.args[0] is entry and payload is entry:
+                segment = Expr.make("var", (), INDEX, ("segment", each.attr.args[0].size))
+                twins = {e: segment for e in _pending(kernel.formulas()) if e.attr is each.attr and e.args[0] is entry}
+                trial = kernel.rewritten(lambda formulas, twins=twins: self._replaced(formulas, twins))  # type: ignore[misc]
+                if all(entry not in formula.variables for formula in trial.formulas()):
+                    kernel, payload, carried = trial, each, segment
+        sort = Sort(entries, kernel.rows, entry, *self._resolved([key, payload], True))
+        return Runs(**vars(kernel), entries=entries, entry=carried, sort=sort)
+
+    def _offsets(self, offsets: Node, entries: Expr) -> Offsets:
+        segment = variable("segment", offsets.size)
+        (start,) = self._resolved([self.lower(offsets, (segment,))], False)
+        return Offsets(segment, start, offsets.size, entries)
+
+    def _replaced(self, formulas: Sequence[Expr], changes: dict[Expr, Expr]) -> list[Expr]:
+        return expr.rewrite(formulas, changes, self.lower.labels)
+
+    def _resolved(self, formulas: Sequence[Expr], searches_inline: bool) -> list[Expr]:
+        """`formulas` with everything pending in them computed by earlier kernels, and loaded."""
+        needed = dict.fromkeys(each.attr for each in _pending(formulas))
+        self._store([node for node in needed if node.op in REDUCING or not searches_inline])
+
+        def loaded(value: Expr) -> Expr:
+            if value.op != "pending":
+                return _without_needless_poison(value)
+            node, (*position, guard) = value.attr, value.args
+            if node in self.in_scratch and (node.op in REDUCING or not searches_inline):
+                return expr.cast(self.in_scratch[node].load(position, guard), value.dtype)
+            return Expr.make("search", position, INDEX, self._offsets(node.args[0], node.size))
+
+        return expr.rewrite(formulas, {}, self.lower.labels, loaded)
+
+    def _store(self, nodes: Sequence[Node]) -> None:
+        """Puts `nodes` in scratch memory."""
+        in_order = [node for node in walk(nodes, stop=self.providers.__contains__) if node in nodes]
+        for node in in_order:
+            if node in self.in_scratch:
+                continue
+            if node.op == "segment_ids":
+                storage = self.new_scratch(node, counter_dtype(node.args[0].size))
+                self.compute([Target(node, storage)])
+                self.in_scratch[node] = storage
+                continue
+            if node not in self.providers:
+                self._provide(node, [each for each in in_order if self._is_open(each)])
+            kernel, frame = self.providers[node]
+            storage = self.in_scratch.get(node) or self.new_scratch(node, node.dtype)
+            if node not in self.in_scratch:
+                per_column = frame.accumulators[node].per_column
+                address = storage.address((frame.row, frame.column if per_column else ZERO))
+                kernel.stores.append(Store(storage.buffer, address, frame.total(node), per_column))
+                self.in_scratch[node] = storage
+
+    def _provide(self, node: Node, also_wanted: Sequence[Node]) -> None:
+        """Adds a kernel that accumulates `node`, and whichever of `also_wanted` come for free."""
+        waiting = [Target(each, contiguous(Buffer("", each.dtype), each.shape)) for each in also_wanted]
+        waiting.sort(key=lambda t: (_grouping(t.node) != _grouping(node), t.node is not node))
+        frame = self._next_frame(waiting)
+        frame.stores.clear()
+        self._emit(frame)

@@ -1,0 +1,111 @@
+"""What each kernel computes, before any thread has been assigned to it."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from opgen.graph.expr import Expr
+from opgen.graph.node import Node
+from opgen.plan.memory import Buffer, Offsets
+
+
+@dataclass(frozen=True)
+class Store:
+    buffer: Buffer
+    address: Expr
+    value: Expr
+    per_column: bool = True  # or else one value for the whole row
+    adds: bool = False  # to what is there, and only where the value is not 0
+    packed: bool = False  # as one vector, which starts at `address`
+
+
+@dataclass(frozen=True)
+class Accumulator:
+    node: Node
+    value: Expr
+    mask: Expr
+    position: Expr  # what an `argmax` records
+    per_column: bool
+
+
+@dataclass(kw_only=True)
+class Kernel:
+    """Work on `rows` x `columns` elements, as formulas in the variables `row` and `column`."""
+
+    rows: Expr
+    columns: Expr
+    row: Expr
+    column: Expr
+    accumulators: list[Accumulator] = field(default_factory=list)
+    stores: list[Store] = field(default_factory=list)
+
+    def formulas(self) -> list[Expr]:
+        """The formulas that run for every column."""
+        found = [part for each in self.accumulators for part in (each.value, each.mask, each.position)]
+        return found + [part for each in self.stores for part in (each.address, each.value)]
+
+    def all_formulas(self) -> list[Expr]:
+        return self.formulas()
+
+    def rewritten(self, change: Callable[[list[Expr]], Iterable[Expr]]) -> Self:
+        new = iter(change(self.formulas()))
+        accumulators = [replace(a, value=next(new), mask=next(new), position=next(new)) for a in self.accumulators]
+        stores = [replace(each, address=next(new), value=next(new)) for each in self.stores]
+        return replace(self, accumulators=accumulators, stores=stores)
+
+
+class Map(Kernel):
+    """Independent elements, seen as one long row."""
+
+
+class Rows(Kernel):
+    """Reductions along each row, where later ones and the stores may use earlier ones."""
+
+
+@dataclass(kw_only=True)
+class Grouped(Kernel):
+    """Each result row reduces some of the `entries`, column by column, and is then stored."""
+
+    entries: Expr
+    entry: Expr
+
+
+@dataclass(kw_only=True)
+class Segments(Grouped):
+    """A row's entries are consecutive."""
+
+    offsets: Offsets
+    length: Expr | None  # of every segment, where the host knows it
+
+    def all_formulas(self) -> list[Expr]:
+        return [*self.formulas(), self.offsets.start]
+
+
+@dataclass(frozen=True)
+class Sort:
+    """Pairs of `key` and `payload`, formulas in `entry`. Entries with the key `rows` are dropped."""
+
+    entries: Expr
+    rows: Expr
+    entry: Expr
+    key: Expr
+    payload: Expr
+
+
+@dataclass(kw_only=True)
+class Runs(Grouped):
+    """A row's entries are brought together by a sort; `entry` is the sort's payload."""
+
+    sort: Sort
+
+    def all_formulas(self) -> list[Expr]:
+        return [*self.formulas(), self.sort.key, self.sort.payload]
+
+
+@dataclass(frozen=True)
+class Test:
+    """A check of its own, for `size` positions."""
+
+    size: Expr
+    position: Expr
+    check: Expr

@@ -1,0 +1,82 @@
+"""Buffers, and the expressions that touch them.
+
+| op | args | attr |
+|---|---|---|
+| load | address, guard | `Buffer`; gives NaN or 0 where the guard fails |
+| pack | address, guard | `Buffer`; one load of a whole vector |
+| element | pack, lane | |
+| check | value, low, stop, position, given, guard | `Check`; reports a failure, and gives whether it passed |
+| search | entry | `Offsets`; gives the entry's segment |
+| pending | position..., guard | the `Node` of a reduction that has no kernel yet |
+| total | row, or row and column | the `Node` of a reduction that this kernel accumulates |
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from opgen.dtypes import INDEX
+from opgen.graph import expr
+from opgen.graph.arguments import Layout, Source
+from opgen.graph.assumptions import equal
+from opgen.graph.dag import walk
+from opgen.graph.expr import ONE, ZERO, Expr
+from opgen.graph.node import Shape
+
+
+class Buffer(NamedTuple):
+    name: str
+    dtype: str
+    alignment: int = 16
+
+
+class Offsets(NamedTuple):
+    """Where segments start: `start` is a formula in the variable `segment`, for so many `segments`."""
+
+    segment: Expr
+    start: Expr
+    segments: Expr
+    entries: Expr
+
+
+@dataclass(frozen=True)
+class Storage:
+    buffer: Buffer
+    shape: Shape
+    strides: Shape
+
+    def address(self, position: Sequence[Expr]) -> Expr:
+        return sum((at * stride for at, stride in zip(position, self.strides, strict=True)), ZERO)
+
+    def load(self, position: Sequence[Expr], guard: Expr) -> Expr:
+        return Expr.make("load", (self.address(position), guard), self.buffer.dtype, self.buffer)
+
+    @property
+    def span(self) -> Expr:
+        """The distance between the farthest two elements."""
+        steps = (expr.apply("maximum", stride, stride * -1) for stride in self.strides)
+        return sum(((size - 1) * step for size, step in zip(self.shape, steps, strict=True)), ZERO)
+
+
+def contiguous(buffer: Buffer, shape: Shape) -> Storage:
+    return Storage(buffer, shape, tuple(expr.product(shape[axis + 1 :]) for axis in range(len(shape))))
+
+
+def given(leaf: str, layout: Layout, shape: Shape) -> Storage:
+    """The storage of a caller's array."""
+    buffer = Buffer(leaf, layout.dtype, layout.alignment)
+    if layout.strides is None:
+        return contiguous(buffer, shape)
+    symbols = [Expr.make("scalar", (), INDEX, Source(leaf, "strides", axis)) for axis in range(len(shape))]
+    strides = (
+        ZERO if size is ONE else next((special for special in (ONE, ZERO) if equal(stride, special)), stride)
+        for size, stride in zip(shape, symbols, strict=True)
+    )
+    return Storage(buffer, shape, tuple(strides))
+
+
+def on_device(roots: Iterable[Expr]) -> list[Expr]:
+    """Everything that a kernel evaluates for `roots`, the formulas that its searches read included."""
+    found = [each for each in walk(roots, stop=lambda each: each.on_host) if not each.on_host]
+    starts = [each.attr.start for each in found if each.op == "search"]
+    return found + on_device(starts) if starts else found

@@ -1,0 +1,61 @@
+"""What the segment and run patterns share: lanes across a row, each with its own accumulators."""
+
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from opgen.graph.assumptions import divides, smallest
+from opgen.graph.expr import Expr, ceil_div
+from opgen.plan import vectors
+from opgen.plan.fusion import ACCUMULATOR_BYTES, accumulator_bytes
+from opgen.plan.kernels import Grouped
+from opgen.plan.patterns.step import THREADS, Workspace
+
+G = TypeVar("G", bound=Grouped)
+
+
+@dataclass(frozen=True)
+class Lanes(Generic[G]):
+    kernel: G
+    width: int
+    lanes: int
+    items: int
+    slices: Expr  # how many groups of lanes it takes to span a row
+    state_bytes: int  # at least the size of one lane's accumulators
+
+    @property
+    def groups(self) -> int:
+        return THREADS // self.lanes
+
+    @property
+    def settings(self) -> dict[str, int | str]:
+        return {"VEC": self.width, "ITEMS": self.items, "STATE_BYTES": self.state_bytes}
+
+    @property
+    def sizes(self) -> dict[str, Expr]:
+        kernel = self.kernel
+        return {
+            "rows": kernel.rows,
+            "columns": kernel.columns,
+            "entries": kernel.entries,
+            "slices": self.slices,
+        }
+
+    def partial_bytes(self, count: Expr) -> Expr:
+        """The scratch for `count` unfinished rows."""
+        return count * self.slices * (self.lanes * self.state_bytes)
+
+
+def _state_bytes(kernel: Grouped, width: int) -> int:
+    each = (accumulator_bytes(a.node) * (width if a.per_column else 1) for a in kernel.accumulators)
+    padded = sum(-(-size // 8) * 8 for size in each)
+    return -(-padded // 16) * 16
+
+
+def lay_out(kernel: G, workspace: Workspace) -> Lanes[G]:
+    fitting = [width for width in vectors.widths(kernel) if _state_bytes(kernel, width) <= ACCUMULATOR_BYTES + 16]
+    width = next((width for width in fitting if divides(width, kernel.columns)), 1)
+    chosen = vectors.vectorised(kernel, width, workspace.labels)
+    count = kernel.columns // width
+    lanes = smallest([1, 2, 4, 8, 16, 32], lambda lanes: count < lanes + 1)
+    items = 8 if width == 1 else 4 if vectors.vector_loads(chosen) <= 2 else 2
+    return Lanes(chosen, width, lanes, items, ceil_div(count, lanes), _state_bytes(kernel, width))

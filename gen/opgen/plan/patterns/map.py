@@ -1,0 +1,56 @@
+"""Elementwise work and lookups, and the checks that run ahead of an op."""
+
+import functools
+from collections.abc import Sequence
+
+from opgen.graph import expr
+from opgen.graph.assumptions import divides, equal, holds
+from opgen.graph.expr import Expr, ceil_div
+from opgen.plan import vectors
+from opgen.plan.kernels import Map, Test
+from opgen.plan.memory import on_device
+from opgen.plan.patterns.step import THREADS, Launch, Step, Workspace
+
+CHECK_ITEMS = 4
+TILE_LINES, TILE_VECTORS = 64, 8
+
+
+def schedule_map(kernel: Map, workspace: Workspace) -> list[Step]:
+    options = {width: vectors.vectorised(kernel, width, workspace.labels) for width in vectors.widths(kernel)}
+    width = min(reversed(options), key=lambda width: vectors.cost(options[width], width))
+    chosen = options[width]
+    # A lookup waits for memory twice in a row, so it needs more loads in flight.
+    looks_up = any(each.op == "bounded" for each in on_device(chosen.formulas()))
+    items = max(1, (4 if looks_up else 2) // vectors.vector_loads(chosen))
+    blocks, sizes = ceil_div(kernel.columns, THREADS * items * width), {"elements": kernel.columns}
+    if (pitch := _transposing_pitch(chosen, width)) is not None:
+        items = 2
+        lines, across = kernel.columns // pitch, ceil_div(pitch, TILE_VECTORS * width)
+        blocks, sizes = across * ceil_div(lines, TILE_LINES), {"lines": lines, "pitch": pitch, "tiles_across": across}
+    settings = {"VEC": width, "ITEMS": items, "transposes": pitch is not None}
+    return [Step("map", chosen, [Launch("map", blocks)], sizes, settings)]
+
+
+def _transposing_pitch(kernel: Map, width: int) -> Expr | None:
+    """How far apart in the result are elements that neighbour each other in an operand which runs across it."""
+    for load in on_device(kernel.formulas()):
+        if load.op != "load" or vectors.LANE not in load.variables:
+            continue
+        for monomial, scale in expr.terms(load.args[0]).items():
+            if (
+                scale == 1
+                and len(monomial) == 1
+                and monomial[0].op == "quotient"
+                and monomial[0].args[0] is kernel.column
+            ):
+                pitch = monomial[0].args[1]
+                fills_tiles = (pitch >= TILE_VECTORS * width // 2) & (kernel.columns >= pitch * TILE_LINES // 2)
+                if holds(fills_tiles) and divides(width, pitch) and equal(kernel.columns % pitch, 0):
+                    return pitch
+    return None
+
+
+def schedule_checks(tests: Sequence[Test]) -> Step:
+    longest = functools.reduce(functools.partial(expr.apply, "maximum"), (test.size for test in tests))
+    launch = Launch("check", ceil_div(longest, THREADS * CHECK_ITEMS))
+    return Step("check", tuple(tests), [launch], {}, {"ITEMS": CHECK_ITEMS})

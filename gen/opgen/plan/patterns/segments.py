@@ -1,0 +1,64 @@
+"""Reductions over consecutive entries: bags, and sums down the columns of an array."""
+
+from opgen.graph.assumptions import holds
+from opgen.graph.expr import ceil_div, computed
+from opgen.plan.kernels import Segments
+from opgen.plan.patterns.groups import lay_out
+from opgen.plan.patterns.step import (
+    RESIDENT_THREADS,
+    THREADS,
+    WARP,
+    Launch,
+    Step,
+    Workspace,
+    power_of_two_above,
+)
+
+# With fewer entries, one block gets through the longest possible segment about as fast as two launches.
+FEWEST_ENTRIES_TO_TILE = 16384
+ENTRIES_PER_GROUP = 32
+MOST_TILES = 4096
+
+
+def team_size(entries: int, rows: int, slices: int, lanes: int) -> int:
+    """Threads per segment: one group, unless segments are long or too few to fill the card."""
+    average = entries // rows
+    to_fill_card = min(RESIDENT_THREADS // (rows * slices * lanes), average // 4)
+    return min(THREADS, lanes * power_of_two_above(max(average // (2 * ENTRIES_PER_GROUP), to_fill_card)))
+
+
+def tile_size(entries: int, slices: int, groups: int) -> int:
+    return max(groups * ENTRIES_PER_GROUP, entries * slices // MOST_TILES)
+
+
+def tile_blocks(jobs: int) -> int:
+    """Most tiles turn out to hold no work, so a block takes several: at most one per lane of a warp."""
+    return min(jobs, max(RESIDENT_THREADS // THREADS, -(-jobs // WARP)))
+
+
+def schedule_segments(kernel: Segments, workspace: Workspace) -> list[Step]:
+    layout = lay_out(kernel, workspace)
+    units = kernel.rows * layout.slices
+    team = computed(team_size, kernel.entries, kernel.rows, layout.slices, layout.lanes)
+    tile = computed(tile_size, kernel.entries, layout.slices, layout.groups)
+    launches = [Launch("segments", ceil_div(units * team, THREADS))]
+    if kernel.length is None:
+        is_tiled = holds(kernel.entries >= FEWEST_ENTRIES_TO_TILE + 1)
+    else:
+        is_tiled = holds((kernel.length >= tile * 4) & (units < RESIDENT_THREADS // THREADS))
+    tiles = kernel.entries // tile if is_tiled else kernel.entries * 0
+    if is_tiled:
+        launches.insert(0, Launch("tiles", computed(tile_blocks, (tiles + 1) * layout.slices)))
+    sizes = layout.sizes | {"team": team, "tile": tile if is_tiled else kernel.entries + 1}
+    partials = workspace.allocate("State", layout.partial_bytes(tiles))
+    return [
+        Step(
+            "segments",
+            layout.kernel,
+            launches,
+            sizes,
+            layout.settings,
+            {"LANES": layout.lanes},
+            {"partials": partials},
+        )
+    ]

@@ -1,0 +1,110 @@
+"""From the nodes that a call wants to the steps that produce them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from opgen.graph import expr
+from opgen.graph.assumptions import holds
+from opgen.graph.dag import walk
+from opgen.graph.expr import Expr
+from opgen.graph.node import Check, Input, Node
+from opgen.plan import aliasing
+from opgen.plan.fusion import Fusion, Target
+from opgen.plan.kernels import Kernel, Map, Rows, Runs, Segments, Sort, Test
+from opgen.plan.lower import Lowering
+from opgen.plan.memory import Buffer, Storage, on_device
+from opgen.plan.patterns.map import schedule_checks, schedule_map
+from opgen.plan.patterns.rows import schedule_rows
+from opgen.plan.patterns.runs import schedule_runs
+from opgen.plan.patterns.segments import schedule_segments
+from opgen.plan.patterns.sort import schedule_sort
+from opgen.plan.patterns.step import Step, Workspace
+
+# Half of what 32 bits hold, which leaves room for the sums that addresses are made of.
+NARROW_LIMIT = 2**30
+
+
+@dataclass(frozen=True)
+class Plan:
+    steps: list[Step]
+    scratch: dict[Buffer, Expr]  # sizes in bytes
+    checks: list[Check]
+    # Whether the other kernels meet every bad entry too, so that a deferred call can skip the check step.
+    checks_are_fused: bool
+    is_wide: bool  # whether addresses need 64 bits
+    labels: dict[Expr, str]
+
+
+def plan(
+    targets: Sequence[Target],
+    stored: Mapping[Node, Storage],
+    labels: Mapping[Node | Expr, str],
+    overlaps: aliasing.Overlaps,
+) -> Plan:
+    """`stored` has the nodes that are in memory already, the inputs among them."""
+    nodes = walk([target.node for target in targets], stop=stored.__contains__)
+    checks = sorted((n for n in nodes if n.op == "check" and not n.is_empty), key=lambda n: n.attr.kind == "index")
+    for staged in (False, True):
+        fusion = Fusion(Lowering(dict(stored), labels))
+        tests = fusion.tests(checks)
+        before_checks = len(fusion.kernels)
+        fusion.compute(_staged(fusion, targets) if staged else targets)
+        if aliasing.is_safe(fusion.kernels, overlaps):
+            break
+    workspace = Workspace(fusion.scratch, fusion.lower.labels)
+    extents = {node.size for node in nodes} | {
+        each.span for each in (*(stored[n] for n in nodes if n in stored), *(target.storage for target in targets))
+    }
+    fits = expr.all_of(extent < NARROW_LIMIT for extent in sorted(extents, key=lambda extent: extent.digest))
+    return Plan(
+        steps=_schedule(fusion.kernels, tests, before_checks, workspace),
+        scratch=fusion.scratch,
+        checks=list(dict.fromkeys(check.attr for check in checks)),
+        checks_are_fused=_meet_every_entry(fusion.kernels, targets, checks),
+        is_wide=not holds(fits),
+        labels=workspace.labels,
+    )
+
+
+def _staged(fusion: Fusion, targets: Sequence[Target]) -> list[Target]:
+    """Computes the targets into scratch memory, and gives the copies that remain to be done."""
+    copies, stages = [], []
+    for target in targets:
+        dtype = target.node.dtype if target.adds else target.storage.buffer.dtype
+        storage = fusion.new_scratch(target.node, dtype)
+        staged = Node.make("input", (), target.node.shape, dtype, Input(storage.buffer.name))
+        fusion.lower.stored[staged] = storage
+        stages.append(Target(target.node, storage))
+        copies.append(replace(target, node=staged))
+    fusion.compute(stages)
+    return copies
+
+
+def _meet_every_entry(kernels: Iterable[Kernel], targets: Sequence[Target], checks: Sequence[Node]) -> bool:
+    evaluated = {each.attr for kernel in kernels for each in on_device(kernel.all_formulas()) if each.op == "check"}
+    read_whole = {target.node for target in targets}
+    for node in reversed(walk(read_whole)):
+        if node in read_whole and not node.is_empty and node.op != "slice":
+            read_whole.update(node.args[1:] if node.op == "lookup" else node.args)
+    return all(check in read_whole and check.attr in evaluated for check in checks)
+
+
+def _schedule(kernels: Sequence[Kernel], tests: Sequence[Test], before_checks: int, workspace: Workspace) -> list[Step]:
+    steps: list[Step] = []
+    sorts: dict[Sort, Step] = {}
+    for kernel in (*kernels[:before_checks], None, *kernels[before_checks:]):
+        match kernel:
+            case None:
+                steps += [schedule_checks(tests)] if tests else []
+            case Map():
+                steps += schedule_map(kernel, workspace)
+            case Rows():
+                steps += schedule_rows(kernel, workspace)
+            case Segments():
+                steps += schedule_segments(kernel, workspace)
+            case Runs():
+                if kernel.sort not in sorts:
+                    sorts[kernel.sort] = schedule_sort(kernel.sort, workspace)
+                    steps.append(sorts[kernel.sort])
+                steps += schedule_runs(kernel, sorts[kernel.sort], workspace)
+    return steps

@@ -1,0 +1,192 @@
+"""Fills a step's template."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from opgen.graph.dag import walk
+from opgen.graph.expr import Expr
+from opgen.graph.node import Node
+from opgen.plan.kernels import Accumulator, Grouped, Kernel, Map, Rows, Runs, Segments, Sort, Test
+from opgen.plan.memory import Buffer, on_device
+from opgen.plan.patterns.step import Step
+from opgen.plan.planner import Plan
+from opgen.render.environment import environment
+from opgen.render.hole import Effect, Hole, start_function
+from opgen.render.symbols import Member, Symbols, c_type
+
+_MATH = re.compile(r"\b(wrap_|floor_|shift_|sign_of|invert|reciprocal_sqrt|softplus|log_add_exp|sigmoid)")
+
+
+@dataclass(frozen=True)
+class Source:
+    """What a compiler is given."""
+
+    text: str
+    macros: tuple[tuple[str, int], ...]
+
+
+@dataclass(frozen=True)
+class Rendered:
+    step: Step
+    source: Source
+    members: list[Member]
+
+
+@dataclass(frozen=True)
+class _Declared:
+    """An accumulator as the templates declare it."""
+
+    name: str
+    type: str
+    is_vector: bool
+
+    @property
+    def lane(self) -> str:
+        return f"{self.name}[w]" if self.is_vector else self.name
+
+
+def render(op: str, plan: Plan, step: Step, names: Mapping[Node | Expr, str], gated: frozenset[str]) -> Rendered:
+    """A kernel that writes a buffer named in `gated` does nothing while an error is pending."""
+    symbols = Symbols(step.template, plan.labels, plan.checks, plan.is_wide)
+    provided: dict[str, Buffer | Expr] = {**step.buffers, **step.sizes}
+    for name, value in provided.items():
+        symbols.provide(name, value)
+    if isinstance(step.work, Kernel):
+        symbols.written = {store.buffer for store in step.work.stores}
+        # Arguments get the spec's names before local variables do.
+        loaded = [each.attr for each in on_device(step.work.formulas()) if each.op in ("load", "pack")]
+        for buffer in (*loaded, *(store.buffer for store in step.work.stores)):
+            symbols.buffer(buffer)
+    holes = _HOLES[step.template](step.work, _Context(symbols, step, names))
+    is_gated = any(buffer.name in gated for buffer in symbols.written)
+    if is_gated:
+        symbols.faults("gate")
+    code = f"{holes} {symbols.functions}"
+    members = symbols.in_packing_order()
+    text = (
+        environment()
+        .get_template(f"{step.template}.cu.j2")
+        .render(
+            op=op,
+            template=step.template,
+            idx="i64" if plan.is_wide else "i32",
+            members=members,
+            functions=[{"name": name, "body": body} for name, body in symbols.functions.items()],
+            is_gated=is_gated,
+            uses_faults=is_gated or "faults" in symbols.members,
+            uses_math=bool(_MATH.search(code)),
+            uses_search="segment_of(" in code,
+            **step.settings,
+            **holes,
+        )
+    )
+    return Rendered(step, Source(text, tuple(step.tuning.items())), members)
+
+
+@dataclass(frozen=True)
+class _Context:
+    symbols: Symbols
+    step: Step
+    names: Mapping[Node | Expr, str]
+
+    @property
+    def has_lanes(self) -> bool:
+        return self.step.settings["VEC"] != 1
+
+    def declare(self, accumulator: Accumulator) -> _Declared:
+        node = accumulator.node
+        kind = node.mode.capitalize().replace("Argm", "ArgM")
+        types = [accumulator.value.dtype, *([node.dtype] if node.mode.startswith("arg") else [])]
+        name = self.symbols.name(node, self.names.get(node, node.mode))
+        return _Declared(name, f"{kind}<{', '.join(map(c_type, types))}>", accumulator.per_column and self.has_lanes)
+
+    def addition(self, accumulator: Accumulator, to: str, per_lane: bool) -> Effect:
+        formulas = (
+            accumulator.value,
+            *([accumulator.position] if accumulator.node.mode.startswith("arg") else []),
+        )
+        return Effect(f"{to}.add({', '.join(['{}'] * len(formulas))});", formulas, per_lane, accumulator.mask)
+
+
+def _map(kernel: Map, context: _Context) -> dict[str, Any]:
+    return {"body": Hole(context.symbols, {kernel.column: "column[u]"}).run([], kernel.stores, "")}
+
+
+def _check(tests: Sequence[Test], context: _Context) -> dict[str, Any]:
+    filled = []
+    for test in tests:
+        hole = Hole(context.symbols, {test.position: "position[u]"})
+        hole.prepare([test.check], are_used=False)
+        filled.append({"size": hole.text(test.size), "body": hole.take()})
+    return {"tests": filled}
+
+
+def _rows(kernel: Rows, context: _Context) -> dict[str, Any]:
+    declared = {each.node: context.declare(each) for each in kernel.accumulators}
+    totals = {node: each.name for node, each in declared.items()}
+    phase_of: dict[Node, int] = {}
+    for each in kernel.accumulators:
+        earlier = [phase_of[part.attr] for part in walk([each.value, each.mask]) if part.op == "total"]
+        phase_of[each.node] = max(earlier, default=-1) + 1
+
+    def new_hole() -> Hole:
+        return Hole(context.symbols, {kernel.row: "row", kernel.column: "column[u]"}, totals)
+
+    shared = new_hole()
+    hole_for_phase: Callable[[], Hole] = (lambda: shared) if context.step.settings["resident"] else new_hole
+    phases = []
+    for number in range(max(phase_of.values()) + 1):
+        own = [each for each in kernel.accumulators if phase_of[each.node] == number]
+        body = hole_for_phase().run([context.addition(a, totals[a.node], context.has_lanes) for a in own], (), "")
+        phases.append({"accumulators": [declared[each.node] for each in own], "body": body})
+    if stores := [each for each in kernel.stores if each.per_column]:
+        phases.append({"accumulators": [], "body": hole_for_phase().run([], stores, "")})
+    return {
+        "phases": phases,
+        "per_row": shared.run([], [each for each in kernel.stores if not each.per_column]),
+    }
+
+
+def _grouped(kernel: Grouped, context: _Context, row: str, first_line: str) -> dict[str, Any]:
+    symbols = context.symbols
+    declared = {each.node: context.declare(each) for each in kernel.accumulators}
+    totals = {node: f"state.{each.lane}" for node, each in declared.items()}
+    additions = [context.addition(a, totals[a.node], declared[a.node].is_vector) for a in kernel.accumulators]
+    accumulate = Hole(symbols, {kernel.row: row, kernel.column: "column", kernel.entry: "entry[u]"})
+    hole = Hole(symbols, {kernel.row: "row", kernel.column: "column"}, totals)
+    finish = hole.run([], [each for each in kernel.stores if each.per_column])
+    if per_row := hole.run([], [each for each in kernel.stores if not each.per_column]):
+        finish = f"{finish}\nif (column > 0) return;\n{per_row}".strip()
+    return {
+        "accumulators": list(declared.values()),
+        "accumulate": accumulate.run(additions, (), first_line),
+        "finish": finish,
+        "by_slices": symbols.divisor(context.step.sizes["slices"], "slices"),
+    }
+
+
+def _segments(kernel: Segments, context: _Context) -> dict[str, Any]:
+    context.symbols.provide("offset_count", kernel.offsets.segments)
+    return _grouped(kernel, context, "row", "") | {"start": start_function(context.symbols, kernel.offsets)}
+
+
+def _runs(kernel: Runs, context: _Context) -> dict[str, Any]:
+    by_vectors = context.symbols.divisor(kernel.columns // int(context.step.settings["VEC"]), "vectors")
+    return _grouped(kernel, context, "row[u]", "enter_run(row[u]);") | {"by_vectors": by_vectors}
+
+
+def _sort(sort: Sort, context: _Context) -> dict[str, Any]:
+    pair = Effect("pairs[u] = {{Key({}), Key({})}};", (sort.key, sort.payload), False)
+    return {"pairs": Hole(context.symbols, {sort.entry: "entry[u]"}).run([pair], (), "")}
+
+
+_HOLES: dict[str, Callable[[Any, _Context], dict[str, Any]]] = {
+    "map": _map,
+    "check": _check,
+    "rows": _rows,
+    "segments": _segments,
+    "runs": _runs,
+    "sort": _sort,
+}

@@ -1,0 +1,236 @@
+"""Statements for a hole in a template.
+
+A hole works on ITEMS items at once (`u`), each a vector of VEC lanes (`w`). Memory accesses go first,
+in stages by what they depend on, so that all loads of a stage are in flight together. Everything else
+is computed in the outermost loop that can hold it.
+"""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from opgen.dtypes import INDEX
+from opgen.graph.dag import walk
+from opgen.graph.expr import TRUE, Expr
+from opgen.graph.node import Node
+from opgen.plan.kernels import Store
+from opgen.plan.memory import Offsets
+from opgen.plan.vectors import LANE
+from opgen.render import expressions
+from opgen.render.symbols import Symbols, c_type
+
+_STAGED = ("load", "pack", "check", "search")
+_LONGEST_INLINE = 70
+
+
+@dataclass
+class _Scope:
+    lines: list[str] = field(default_factory=list)
+    known: dict[Expr, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Effect:
+    """A statement with `{}` for each formula; `condition` guards it."""
+
+    form: str
+    formulas: tuple[Expr, ...]
+    per_lane: bool
+    condition: Expr = TRUE
+
+
+class Hole:
+    def __init__(
+        self, symbols: Symbols, variables: Mapping[Expr, str], totals: Mapping[Node, str] | None = None
+    ) -> None:
+        """`variables` gives each loop variable's text; those that end in `[u]` differ between items."""
+        self.symbols = symbols
+        self.totals = totals or {}
+        variables = {each: text for each, text in variables.items() if each.op == "var"}
+        self.item_variables = frozenset(each for each, text in variables.items() if text.endswith("[u]"))
+        self.outer = _Scope(known={**variables, LANE: "w"})
+        self.scopes = {"outer": self.outer}
+        self.uses: Counter[Expr] = Counter()
+
+    def run(self, effects: Sequence[Effect], stores: Sequence[Store] = (), per_item: str | None = None) -> str:
+        """The statements, for each live item if `per_item` is given; it is then each item's first line."""
+        roots = [each for effect in effects for each in (*effect.formulas, effect.condition)]
+        roots += [each for store in stores for each in (store.address, store.value)]
+        self.prepare(roots)
+        with self._loop("item", "FOR(u, ITEMS) if (live[u])") if per_item is not None else contextlib.nullcontext():
+            scope = self._innermost()
+            scope.lines += [per_item] if per_item else []
+            self._effects(effects, stores)
+        return self.take()
+
+    def take(self) -> str:
+        lines, self.outer.lines = self.outer.lines, []
+        return "\n".join(lines)
+
+    def prepare(self, roots: Sequence[Expr], are_used: bool = True) -> None:
+        """Emits the memory accesses that `roots` need."""
+        order = walk(roots, stop=lambda each: each.on_host or each in self.outer.known or each.op == "total")
+        order = [each for each in order if not each.on_host and each not in self.outer.known]
+        self.uses = Counter([*(roots if are_used else ()), *(arg for each in order for arg in each.args)])
+        depth: dict[Expr, int] = {}
+        stages: dict[tuple[int, bool], list[Expr]] = {}
+        for each in order:
+            depth[each] = max((depth.get(arg, 0) for arg in each.args), default=0) + (each.op in _STAGED)
+            if each.op in _STAGED:
+                stages.setdefault((depth[each], self._varies_by_item(each)), []).append(each)
+        for (_, per_item), accesses in sorted(stages.items()):
+            self._stage(accesses, per_item)
+
+    def text(self, root: Expr) -> str:
+        def is_leaf(each: Expr) -> bool:
+            return each.on_host or each.op == "total" or any(each in s.known for s in self.scopes.values())
+
+        for each in walk([root], stop=is_leaf):
+            if not is_leaf(each):
+                self._define(each)
+        return self._known(root)
+
+    def _known(self, expr: Expr) -> str:
+        if expr.op == "const":
+            return expressions.literal(expr.attr, expr.dtype)
+        if expr.on_host:
+            return self.symbols.scalar(expr)
+        if expr.op == "total":
+            return f"{self.totals[expr.attr]}.result"
+        return next(scope.known[expr] for scope in self.scopes.values() if expr in scope.known)
+
+    def _varies_by_item(self, expr: Expr) -> bool:
+        return not self.item_variables.isdisjoint(expr.variables)
+
+    def _innermost(self) -> _Scope:
+        return next(reversed(self.scopes.values()))
+
+    @contextlib.contextmanager
+    def _loop(self, level: str, heading: str) -> Iterator[None]:
+        parent = self._innermost()
+        scope = self.scopes[level] = _Scope()
+        yield
+        del self.scopes[level]
+        if len(scope.lines) == 1 and len(heading + scope.lines[0]) < 100:
+            parent.lines.append(f"{heading} {scope.lines[0]}")
+        elif scope.lines:
+            parent.lines += [heading + " {", *(f"  {line}" for line in scope.lines), "}"]
+
+    def _define(self, expr: Expr) -> None:
+        level = "lane" if LANE in expr.variables else "item" if self._varies_by_item(expr) else "outer"
+        scope = self.scopes[level]
+        text = self._formula(expr)
+        label = self.symbols.labels.get(expr)
+        is_trivial = expr.op in ("const", "bounded", "element") or (
+            expressions.operand(text) == text and len(text) < 30
+        )
+        is_shared = self.uses[expr] > 1 or (label and expr.op != "const")
+        if (is_shared and not is_trivial) or len(text) > _LONGEST_INLINE:
+            name = self.symbols.name(expr, label or ("at" if expr.dtype == INDEX else "t"))
+            scope.lines.append(f"const {c_type(expr.dtype)} {name} = {text};")
+            text = name
+        scope.known[expr] = text
+
+    def _formula(self, expr: Expr) -> str:
+        op, args = expr.op, expr.args
+        if op == "const":
+            return self._known(expr)
+        if op == "cast":
+            source = self.symbols.scalar(args[0], False) if args[0].on_host else self._known(args[0])
+            is_wide_already = args[0].on_host and (args[0].dtype, expr.dtype) == (INDEX, "int64")
+            return source if is_wide_already else expressions.conversion(source, args[0].dtype, expr.dtype)
+        if op == "quotient":
+            dividend = self._known(args[0])
+            if args[1].op == "const":
+                return f"{expressions.operand(dividend)} / {args[1].attr}"
+            return f"quotient(idx({dividend}), {self.symbols.divisor(args[1])})"
+        if op == "bounded":
+            return self._known(args[0])
+        if op == "element":
+            return f"{self._known(args[0])}[w]"
+        texts = list(map(self._known, args))
+        if op == "sum":
+            texts = [
+                t if a.op in ("product", "const") else expressions.operand(t) for a, t in zip(args, texts, strict=True)
+            ]
+        return expressions.arithmetic(expr, texts)
+
+    def _stage(self, accesses: Sequence[Expr], per_item: bool) -> None:
+        places = {}
+        for each in accesses:
+            source = each.attr.name.partition("#")[0] if each.op in ("load", "pack") else ""
+            hint = f"{source}_in" if source else {"check": "valid", "search": "segment"}[each.op]
+            name = self.symbols.name(each, hint)
+            per_lane = LANE in each.variables
+            kind = f"Pack<{c_type(each.dtype)}, VEC>" if each.op == "pack" else c_type(each.dtype)
+            unused = "[[maybe_unused]] " if each.op == "check" and self.uses[each] == 0 else ""
+            self.outer.lines.append(f"{unused}{kind} {name}{'[ITEMS]' * per_item}{'[VEC]' * per_lane};")
+            places[each] = f"{name}{'[u]' * per_item}{'[w]' * per_lane}"
+        with self._loop("item", "FOR(u, ITEMS)") if per_item else contextlib.nullcontext():
+            self._by_lane([(LANE in each.variables, partial(self._access, each, places[each])) for each in accesses])
+        self.outer.known |= places
+
+    def _by_lane(self, statements: Sequence[tuple[bool, Callable[[], str]]]) -> None:
+        """Emits the statements that run once, and then those that run for each lane."""
+        for in_loop in (False, True):
+            with self._loop("lane", "FOR(w, VEC)") if in_loop else contextlib.nullcontext():
+                for per_lane, statement in statements:
+                    if per_lane == in_loop:
+                        line = statement()
+                        self._innermost().lines.append(line)
+
+    def _access(self, expr: Expr, place: str) -> str:
+        symbols = self.symbols
+        if expr.op == "search":
+            offsets = expr.attr
+            sizes = ", ".join(map(self.text, (expr.args[0], offsets.segments, offsets.entries)))
+            return f"{place} = segment_of({sizes}, [&](idx s) {{ return {start_function(symbols, offsets)}(s); }});"
+        *operands, guard = expr.args
+        texts = list(map(self.text, operands))
+        wanted = [] if guard is TRUE else [self.text(guard)]
+        if expr.op == "check":
+            arguments = [symbols.faults(), symbols.check_number(expr.attr), *texts, *wanted]
+            return f"{place} = check({', '.join(arguments)});"
+        buffer = symbols.buffer(expr.attr)
+        if expr.op == "pack":
+            return f"{place}.load({', '.join([f'{buffer} + {expressions.operand(texts[0])}', *wanted])});"
+        if wanted:
+            invalid = f"invalid<{c_type(expr.dtype)}>()"
+            return f"{place} = {expressions.operand(wanted[0])} ? {buffer}[{texts[0]}] : {invalid};"
+        return f"{place} = {buffer}[{texts[0]}];"
+
+    def _effects(self, effects: Sequence[Effect], stores: Sequence[Store]) -> None:
+        packs = {
+            store: self.symbols.name(store, f"{store.buffer.name.partition('#')[0]}_out")
+            for store in stores
+            if store.packed
+        }
+        effects = list(effects)
+        for store in stores:
+            if store.packed:
+                self._innermost().lines.append(f"Pack<{c_type(store.value.dtype)}, VEC> {packs[store]};")
+                effects.append(Effect(packs[store] + ".set(w, {});", (store.value,), True))
+            else:
+                buffer = self.symbols.buffer(store.buffer)
+                form = f"add_into(&{buffer}[{{}}], {{}});" if store.adds else buffer + "[{}] = {};"
+                per_lane = LANE in store.address.variables | store.value.variables
+                effects.append(Effect(form, (store.address, store.value), per_lane))
+        self._by_lane([(each.per_lane, partial(self._effect, each)) for each in effects])
+        for store, pack in packs.items():
+            to = f"{self.symbols.buffer(store.buffer)} + {expressions.operand(self.text(store.address))}"
+            self._innermost().lines.append(f"add_into({to}, {pack});" if store.adds else f"{pack}.store({to});")
+
+    def _effect(self, effect: Effect) -> str:
+        statement = effect.form.format(*map(self.text, effect.formulas))
+        return statement if effect.condition is TRUE else f"if ({self.text(effect.condition)}) {statement}"
+
+
+def start_function(symbols: Symbols, offsets: Offsets) -> str:
+    """The name of a member function that gives a segment's start."""
+    name = symbols.name(offsets, "start_of")
+    if name not in symbols.functions:
+        hole = Hole(symbols, {offsets.segment: "segment"})
+        symbols.functions[name] = hole.run([Effect("return {};", (offsets.start,), False)])
+    return name

@@ -1,0 +1,147 @@
+"""Array libraries: how to read an array's layout and address, and how to make another like it."""
+
+import functools
+import importlib
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from opgen import dtypes
+from opgen.graph.arguments import Layout
+from opgen.runtime.base import Runtime
+from opgen.runtime.cuda import cuda_runtime
+from opgen.runtime.host import host_runtime
+
+# Gives a new array and its address.
+Allocator = Callable[[], tuple[Any, int]]
+
+
+class Library(ABC):
+    name: str
+
+    @abstractmethod
+    def read(self, array: Any) -> tuple[Any, int, Hashable]:
+        """The array to use, its address, and a key that settles all that the methods below give for it.
+
+        This runs on every call.
+        """
+
+    @abstractmethod
+    def layout(self, array: Any) -> Layout: ...
+
+    @abstractmethod
+    def runtime(self, array: Any) -> Runtime: ...
+
+    @abstractmethod
+    def allocator(self, like: Any, shape: tuple[int, ...], dtype: str) -> Allocator: ...
+
+    def dtype(self, array: Any) -> str:
+        return _dtype_name(array.dtype)
+
+    def stream_getter(self, like: Any) -> Callable[[], int]:
+        return int
+
+    def is_writable(self, array: Any) -> bool:
+        return True
+
+
+@functools.cache
+def _dtype_name(dtype: Any) -> str:
+    return str(dtype.name)
+
+
+def make_layout(dtype: str, shape: Sequence[int], strides: Sequence[int], address: int) -> Layout:
+    if dtype not in dtypes.ALL:
+        raise TypeError(f"has the dtype {dtype}, which opgen does not support")
+    if 0 in shape:
+        return Layout(dtype, tuple(shape))
+    is_contiguous = all(size == 1 or strides[axis] == math.prod(shape[axis + 1 :]) for axis, size in enumerate(shape))
+    return Layout(dtype, tuple(shape), None if is_contiguous else tuple(strides), math.gcd(address, 16))
+
+
+def _strided_layout(array: Any, address: int) -> Layout:
+    if any(each % array.itemsize for each in (address, *array.strides)) and array.dtype.name in dtypes.ALL:
+        raise ValueError("has elements that are not aligned to their size; pass a copy")
+    return make_layout(
+        array.dtype.name, array.shape, [each // (array.itemsize or 1) for each in array.strides], address
+    )
+
+
+class _NumPy(Library):
+    name = "NumPy"
+
+    def read(self, array: Any) -> tuple[Any, int, Hashable]:
+        if not (array.flags.aligned and array.dtype.isnative):
+            array = np.array(array, array.dtype.newbyteorder("="))
+            array.flags.writeable = False
+        address = array.ctypes.data
+        return array, address, (array.dtype, array.shape, array.strides, address & 15, array.flags.writeable)
+
+    def layout(self, array: Any) -> Layout:
+        if isinstance(array, np.ma.MaskedArray):
+            raise TypeError("is a masked array, whose mask opgen would ignore; pass `.filled()`")
+        return _strided_layout(array, array.ctypes.data)
+
+    def runtime(self, array: Any) -> Runtime:
+        return host_runtime()
+
+    def allocator(self, like: Any, shape: tuple[int, ...], dtype: str) -> Allocator:
+        def allocate() -> tuple[Any, int]:
+            array = np.empty(shape, dtypes.NUMPY[dtype])
+            return array, array.ctypes.data
+
+        return allocate
+
+    def is_writable(self, array: Any) -> bool:
+        return bool(array.flags.writeable)
+
+
+class _CuPy(Library):
+    name = "CuPy"
+
+    def __init__(self) -> None:
+        self.cupy = importlib.import_module("cupy")
+
+    def read(self, array: Any) -> tuple[Any, int, Hashable]:
+        memory = array.data
+        address = memory.ptr
+        return array, address, (array.dtype, array.shape, array.strides, address & 15, memory.device_id)
+
+    def layout(self, array: Any) -> Layout:
+        return _strided_layout(array, array.data.ptr)
+
+    def runtime(self, array: Any) -> Runtime:
+        return cuda_runtime(array.data.device_id)
+
+    def allocator(self, like: Any, shape: tuple[int, ...], dtype: str) -> Allocator:
+        new, element = self.cupy.ndarray, dtypes.NUMPY[dtype]
+
+        def allocate() -> tuple[Any, int]:
+            array = new(shape, element)
+            return array, array.data.ptr
+
+        return allocate
+
+    def stream_getter(self, like: Any) -> Callable[[], int]:
+        current, device = self.cupy.cuda.get_current_stream, like.data.device_id
+        return lambda: current(device).ptr
+
+
+_BY_CLASS: dict[str, Callable[[], Library]] = {
+    "numpy.ndarray": functools.cache(_NumPy),
+    "cupy.ndarray": functools.cache(_CuPy),
+}
+
+
+_by_type: dict[type, Library | None] = {}
+
+
+def library_of(kind: type) -> Library | None:
+    """Looks at class names, so that no library is imported before one of its arrays arrives."""
+    if kind not in _by_type:
+        names = (f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in kind.__mro__)
+        _by_type[kind] = next((_BY_CLASS[name]() for name in names if name in _BY_CLASS), None)
+    return _by_type[kind]

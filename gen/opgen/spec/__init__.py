@@ -1,0 +1,1 @@
+"""Specs: from YAML text to frozen, checked objects that remember where they were written."""

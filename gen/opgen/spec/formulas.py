@@ -1,0 +1,120 @@
+"""The checks on a formula that need no arguments: its syntax and its names."""
+
+import ast
+import math
+from collections.abc import Iterable, Iterator
+
+from opgen import dtypes
+from opgen.errors import Problem, did_you_mean
+from opgen.functions import FUNCTIONS
+from opgen.spec import syntax
+from opgen.spec.model import Formula
+
+REDUCTIONS = ("sum", "mean", "max", "min", "prod", "any", "all", "argmax", "argmin")
+METHODS = ("astype", "reshape", "transpose", *REDUCTIONS)
+ATTRIBUTES = ("shape", "size", "ndim", "dtype", "T")
+CALLABLES = (
+    *(name for name in FUNCTIONS if not name.startswith("_")),
+    *METHODS,
+    *("arange", "concatenate", "stack", "broadcast_to", "moveaxis", "expand_dims", "squeeze"),
+    *("take", "take_along_axis", "segment_reduce", "scatter_reduce", "segment_ids"),
+    *("fold", "len", "stop_gradient", "reduce"),
+)
+CONSTANTS = {"pi": math.pi, "inf": math.inf, "nan": math.nan} | {name: name for name in dtypes.ALL}
+
+_ALLOWED = (
+    *(ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.IfExp, ast.Subscript, ast.Slice),
+    *(ast.Tuple, ast.List, ast.Starred, ast.keyword),
+    *(ast.operator, ast.unaryop, ast.boolop, ast.cmpop, ast.expr_context),
+)
+
+
+def compute_problems(formula: Formula, names: set[str]) -> Iterator[Problem]:
+    """Checks the statements, and adds the names that they assign to `names`."""
+    return _Checker(formula, names, CALLABLES).statements(formula.statements)
+
+
+def gradient_problems(formula: Formula, names: set[str]) -> Iterator[Problem]:
+    checker = _Checker(formula, set(names), (*CALLABLES, "grad"))
+    match formula.statements:
+        case [*steps, ast.Expr(result)]:
+            yield from checker.statements(steps)
+            yield from checker.expression(result)
+        case _:
+            yield Problem(formula.line_starts[0], "a gradient ends with an expression, which is its value")
+
+
+class _Checker:
+    def __init__(self, formula: Formula, names: set[str], callables: tuple[str, ...]) -> None:
+        self.formula = formula
+        self.names = names
+        self.callables = callables
+
+    def problem(self, node: ast.AST, message: str) -> Problem:
+        return Problem(self.formula.place(node), message)
+
+    def statements(self, statements: Iterable[ast.stmt]) -> Iterator[Problem]:
+        for statement in statements:
+            match statement:
+                case ast.Assign([target], value):
+                    yield from self.expression(value)
+                    yield from self.target(target)
+                case ast.Assert(test, None | ast.Constant(str())):
+                    yield from self.expression(test)
+                case ast.Assert():
+                    yield self.problem(statement, "an `assert` takes its message as plain text in quotes")
+                case ast.If():
+                    yield self.problem(statement, "write a choice as `y = a if condition else b`")
+                    assigned = (each for each in ast.walk(statement) if isinstance(each, ast.Name))
+                    self.names.update(each.id for each in assigned)
+                case _:
+                    yield self.problem(statement, "each line is `name = formula` or an `assert`")
+
+    def target(self, target: ast.expr) -> Iterator[Problem]:
+        for each in target.elts if isinstance(target, ast.Tuple) else [target]:
+            if not isinstance(each, ast.Name):
+                yield self.problem(each, "only a name can be assigned; use `where` to change some elements")
+                continue
+            if fault := syntax.name_fault(each.id):
+                yield self.problem(each, fault)
+            self.names.add(each.id)
+
+    def expression(self, node: ast.AST) -> Iterator[Problem]:
+        children: Iterable[ast.AST] = ast.iter_child_nodes(node)
+        match node:
+            case ast.Name(name):
+                if name not in self.names and name not in CONSTANTS:
+                    hint = did_you_mean(name, (*self.names, *CONSTANTS, "True", "False", "None"))
+                    yield self.problem(node, f"unknown name `{name}`{hint}")
+            case ast.Constant(value):
+                if isinstance(value, bytes | complex) or (isinstance(value, int) and value >= 2**64):
+                    yield self.problem(node, "a constant is a real number of at most 64 bits, or text")
+            case ast.Call(callee, arguments, keywords):
+                yield from self.callee(callee)
+                children = (*arguments, *keywords)
+            case ast.Attribute(_, name):
+                if name not in ATTRIBUTES:
+                    yield self.problem(node, f"unknown attribute `.{name}`{did_you_mean(name, ATTRIBUTES)}")
+            case ast.BinOp(op=ast.MatMult()):
+                yield self.problem(node, "there is no `@`; write `sum(a[:, :, None] * b, axis=1)`")
+            case ast.keyword(arg=None):
+                yield self.problem(node, "formulas do not allow `**` arguments")
+            case _ if not isinstance(node, _ALLOWED):
+                yield self.problem(node, f"formulas do not allow this syntax ({type(node).__name__})")
+                return
+        for child in children:
+            yield from self.expression(child)
+
+    def callee(self, callee: ast.expr) -> Iterator[Problem]:
+        match callee:
+            case ast.Name(name):
+                if name not in self.callables:
+                    yield self.problem(callee, f"unknown function `{name}`{did_you_mean(name, self.callables)}")
+            case ast.Attribute(ast.Name(module), name) if module in {"np", "numpy", "math"} - self.names:
+                yield self.problem(callee, f"write `{name}(...)` without `{module}.`")
+            case ast.Attribute(owner, name):
+                if name not in METHODS:
+                    yield self.problem(callee, f"unknown method `.{name}`{did_you_mean(name, METHODS)}")
+                yield from self.expression(owner)
+            case _:
+                yield self.problem(callee, "only functions and methods can be called")

@@ -1,0 +1,52 @@
+// ---- Functions with NumPy's meaning, where C++ has another or none ----
+
+template <class T> DEVICE T wrap_add(T a, T b) { return T(u64(a) + u64(b)); }
+template <class T> DEVICE T wrap_subtract(T a, T b) { return T(u64(a) - u64(b)); }
+template <class T> DEVICE T wrap_multiply(T a, T b) { return T(u64(a) * u64(b)); }
+template <class T> DEVICE T wrap_negate(T a) { return T(0 - u64(a)); }
+template <class T> DEVICE bool is_negative(T a) { return a <= T(0) && a != T(0); }
+template <class T> DEVICE T wrap_abs(T a) { return is_negative(a) ? wrap_negate(a) : a; }
+template <class T> DEVICE T sign_of(T a) { return a > T(0) ? T(1) : is_negative(a) ? T(-1) : a; }
+template <class T> DEVICE T invert(T a) { return T(~a); }
+DEVICE bool invert(bool a) { return !a; }
+
+template <class T> DEVICE T wrap_power(T base, T exponent) {
+  if (is_negative(exponent)) return wrap_abs(base) != T(1) ? T(0) : exponent & 1 ? base : T(1);
+  T result = 1;
+  for (; exponent; exponent >>= 1, base = wrap_multiply(base, base))
+    if (exponent & 1) result = wrap_multiply(result, base);
+  return result;
+}
+
+template <class T> DEVICE T shift_left(T a, T by) { return u64(by) < 8 * sizeof(T) ? T(u64(a) << by) : T(0); }
+template <class T> DEVICE T shift_right(T a, T by) {
+  return u64(by) < 8 * sizeof(T) ? T(a >> by) : T(-i64(is_negative(a)));
+}
+
+template <class T> DEVICE T truncated_mod(T a, T b) {
+  if constexpr (is_float<T>) return fmod(a, b);
+  else return wrap_abs(b) == T(1) || b == T(0) ? T(0) : T(a % b);
+}
+
+template <class T> DEVICE T floor_mod(T a, T b) {
+  const T rest = truncated_mod(a, b);
+  return rest != T(0) && is_negative(rest) != is_negative(b) ? T(rest + b) : rest;
+}
+
+template <class T> DEVICE T floor_divide(T a, T b) {
+  const T rest = truncated_mod(a, b);
+  const T too_high = T(rest != T(0) && is_negative(rest) != is_negative(b));
+  if constexpr (is_float<T>) return b == T(0) ? a / b : rint((a - rest) / b) - too_high;
+  else return b == T(0) ? T(0) : wrap_abs(b) == T(1) ? wrap_multiply(a, b) : T(a / b - too_high);
+}
+
+template <class T> DEVICE T reciprocal_sqrt(T a) { return T(1) / sqrt(a); }
+template <class T> DEVICE T softplus(T a) { return maximum(a, T(0)) + log1p(exp(-fabs(a))); }
+template <class T> DEVICE T log_add_exp(T a, T b) {
+  return maximum(a, b) + log1p(exp(a == b ? T(0) : -fabs(a - b)));
+}
+
+template <class T> DEVICE T sigmoid(T a) {
+  const T small = exp(-fabs(a));
+  return (a >= T(0) ? T(1) : small) / (T(1) + small);
+}

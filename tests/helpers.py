@@ -1,0 +1,133 @@
+import ctypes
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+
+import opgen
+from opgen import dtypes, oracle
+
+ROOT = Path(__file__).resolve().parents[1]
+FLOATS = dtypes.FLOATS
+
+
+def each_array(function, value, kind):
+    if isinstance(value, kind):
+        return function(value)
+    if isinstance(value, dict):
+        return {name: each_array(function, each, kind) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        members = [each_array(function, each, kind) for each in value]
+        return type(value)(*members) if hasattr(value, "_fields") else type(value)(members)
+    return value
+
+
+class Host:
+    """Runs ops on NumPy arguments in one runtime, and gives NumPy results."""
+
+    xp = np
+
+    def put(self, value):
+        return value
+
+    def get(self, value):
+        return value
+
+    def __call__(self, op, *args, **kwargs):
+        return self.get(op(*self.put(args), **self.put(kwargs)))
+
+    def vjp(self, op, *args, **kwargs):
+        y, pullback = opgen.vjp(op, *self.put(args), **self.put(kwargs))
+        return self.get(y), lambda dy, **more: self.get(pullback(self.put(dy), **self.put(more)))
+
+    def gradients(self, op, *args, **kwargs):
+        """The output, and the gradients for a `dy` of ones."""
+        y, pullback = self.vjp(op, *args, **kwargs)
+        return y, pullback(np.ones_like(y))
+
+
+class Gpu(Host):
+    def __init__(self):
+        import cupy
+
+        self.xp = cupy
+
+    def put(self, value):
+        return each_array(self._with_same_layout, value, np.ndarray)
+
+    def get(self, value):
+        return each_array(lambda array: array.get(), value, self.xp.ndarray)
+
+    def _with_same_layout(self, array):
+        if not array.size:
+            return self.xp.empty(array.shape, array.dtype)
+        low, high = np.lib.array_utils.byte_bounds(array)
+        shift = low % 16
+        memory = self.xp.empty(shift + high - low, np.uint8)
+        memory[shift:].set(np.frombuffer(ctypes.string_at(low, high - low), np.uint8))
+        return self.xp.ndarray(array.shape, array.dtype, memory.data + (shift + array.ctypes.data - low), array.strides)
+
+
+def normal(shape, dtype="float32", seed=0):
+    return np.asarray(np.random.default_rng(seed).standard_normal(shape)).astype(dtypes.NUMPY[dtype])
+
+
+def integers(high, shape, seed=0):
+    return np.random.default_rng(seed).integers(high, size=shape)
+
+
+def f32(values):
+    return np.array(values, np.float32)
+
+
+def wide(array):
+    return np.asarray(array).astype(np.float64)
+
+
+def assert_close(actual, expected, magnitude=None):
+    """The suite's one bound: an ulp of the result, and a few of the sum of the terms' magnitudes."""
+    expected = wide(expected)
+    assert actual.shape == expected.shape
+    working = "float64" if actual.dtype == np.float64 else "float32"
+    magnitude = np.abs(expected) if magnitude is None else magnitude
+    bound = oracle.ulp(expected, actual.dtype.name) + oracle.SUM_ULPS * oracle.ulp(magnitude, working)
+    with np.errstate(invalid="ignore"):
+        right = (np.abs(wide(actual) - expected) <= bound) & np.isfinite(expected)
+    right |= (wide(actual) == expected) | (np.isnan(wide(actual)) & np.isnan(expected))
+    assert right.all(), f"at {np.argwhere(~right)[0]}: {wide(actual)[~right][0]} is not {expected[~right][0]}"
+
+
+def assert_equal(actual, expected):
+    np.testing.assert_array_equal(wide(actual), wide(expected), strict=True)
+
+
+def finite_differences(function, x, dy, step=1e-6):
+    gradient = np.zeros_like(x)
+    for at in np.ndindex(x.shape):
+        above, below = x.copy(), x.copy()
+        above[at] += step
+        below[at] -= step
+        gradient[at] = ((function(above) - function(below)) * dy).sum() / (2 * step)
+    return gradient
+
+
+def start_python(code, *, cwd=None, **environment):
+    path = os.pathsep.join([str(ROOT / "gen"), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
+    environment = os.environ | {"PYTHONPATH": path} | {name: str(value) for name, value in environment.items()}
+    command = [sys.executable, "-c", textwrap.dedent(code)]
+    return subprocess.Popen(
+        command, cwd=cwd, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    )
+
+
+def output_of(process):
+    output = process.communicate(timeout=500)[0]
+    assert process.returncode == 0, output
+    return output
+
+
+def run_python(code, **options):
+    return output_of(start_python(code, **options))

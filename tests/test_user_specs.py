@@ -1,0 +1,130 @@
+"""A new formula needs only YAML, gradient included."""
+
+import numpy as np
+import pytest
+
+from helpers import assert_close, assert_equal, f32, integers, normal
+from references import bag_magnitudes, bags
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_a_weighted_bag(on, define, mode):
+    op = define("""
+        name: weighted_bag
+        dtypes: [float16, float32]
+        mode: [sum, mean, max]
+        inputs:
+          weight: T[V, D]
+          indices: index[N]
+          offsets: offsets[B]
+          scale: T[N] = 1
+        outputs:
+          y: T[B, D]
+        compute: |
+          rows = weight[indices] * scale[:, None]
+          y = segment_reduce(rows, offsets, mode)
+    """)
+    weight, indices, offsets, dy = (
+        normal((7, 4)),
+        integers(7, 9),
+        np.array([0, 4, 4, 9]),
+        normal((3, 4), seed=2),
+    )
+    for scale in (None, normal(9, seed=1)):
+        y, pullback = on.vjp(op, weight, indices, offsets[:-1], scale, mode=mode)
+        reference = weight, indices, offsets, mode, scale, None, dy
+        for triple in zip([y, *pullback(dy).values()], bags(*reference), bag_magnitudes(*reference), strict=False):
+            assert_close(*triple)
+
+
+def unary(define, formula):
+    return define(f"name: f\ninputs:\n  x: T\noutputs:\n  y: T\ncompute: y = {formula}")
+
+
+def test_softplus_does_not_overflow(on, define):
+    y, gradients = on.gradients(unary(define, "softplus(x)"), f32([-200, 0, 200]))
+    assert_close(y, [0, np.log(2), 200])
+    assert_equal(gradients["x"], [0, 0.5, 1])
+
+
+def test_what_where_did_not_take_adds_nothing(on, define):
+    _, gradients = on.gradients(unary(define, "where(x > 0, x, expm1(x))"), f32([100, 0]))
+    assert_equal(gradients["x"], [1, 1])
+
+
+def test_the_mask_travels_across_a_reduction(on, define):
+    op = unary(define, "where(x[:, 0] > 0, sum(log(x), axis=1), 0)")
+    assert_equal(on.gradients(op, f32([[1, 2], [0, 0]]))[1]["x"], [[1, 0.5], [0, 0]])
+
+
+def test_rows_that_are_not_looked_up_get_exactly_nothing(on, define):
+    op = define("name: f\ninputs: {t: T, i: index}\noutputs: {y: T}\ncompute: y = log(t)[i]")
+    assert_equal(on.gradients(op, f32([0, 2]), np.array([1, 1]))[1]["t"], [0, 1])
+
+
+def test_a_masked_softmax(on, define):
+    x = np.full(5000, -np.inf, np.float32)
+    x[-2:] = 0
+    assert_equal(on(unary(define, "exp(x - max(x)) / sum(exp(x - max(x)))"), x), [0] * 4998 + [0.5, 0.5])
+
+
+def test_an_output_named_like_an_input_updates_it(on, define):
+    op = define("""
+        name: shift_and_count
+        inputs:
+          x: T[N]
+          steps: int64[()]
+        outputs:
+          x: T[N]
+          steps: int64[()]
+        compute: |
+          x = x[::-1] + steps
+          steps = steps + 1
+    """)
+    x, steps = on.put((np.arange(3000, dtype=np.float32), np.array(5)))
+    result = op(x, steps)
+    assert result.x is x
+    assert_equal(on.get(x), np.arange(3000)[::-1] + 5)
+    assert on.get(steps) == 6
+
+
+@pytest.mark.parametrize(
+    "names", ["int threadIdx column NULL", "u w state exp", "live faults VEC idx", "rows dy this x"]
+)
+def test_no_name_is_special(on, define, names):
+    table, indices, offsets, scale = names.split()
+    op = define(
+        f"""
+        name: kernel
+        inputs:
+          {table}: T[first, entries]
+          {indices}: index[row]
+          {offsets}: offsets[Kernel]
+          {scale}: float = 2
+        outputs:
+          result: T
+        compute: |
+          entry = {table}[{indices}] * {scale}
+          result = segment_reduce(entry, {offsets})
+    """.replace(" NULL:", " 'NULL':")
+    )
+    y, gradients = on.gradients(op, f32([[1, 2], [3, 4]]), np.array([1, 1, 0]), np.array([0, 2]))
+    assert_equal(y, [[12, 16], [2, 4]])
+    assert_equal(gradients[table], [[2, 2], [4, 4]])
+
+
+def test_assertions_on_floats_hold_for_every_call(on, define):
+    op = define("""
+        name: damp
+        inputs:
+          x: T
+          keep: float = 0.999
+        outputs:
+          y: T
+        compute: |
+          assert 0 <= keep < 1, "keep must be below 1"
+          y = x * (1 - keep)
+    """)
+    assert_close(on(op, f32([1000, 2000])), [1, 2])
+    with pytest.raises(ValueError, match="damp: keep must be below 1"):
+        on(op, f32([1000, 2000]), 1.5)

@@ -17,10 +17,14 @@ outputs:
   y: T[..., D]
 compute: |
   pad = None if padding_idx is None else where(padding_idx < 0, padding_idx + V, padding_idx - index_base)
-  assert pad is None or 0 <= pad < V, "padding_idx is not a row of weight"
+  assert pad is None or 0 <= pad < V, "padding_idx is not a row of weight, counted from either end"
   found = weight[indices]
   rows = found if pad is None else where((indices == pad)[..., None], stop_gradient(found), found)
   y = rows if bias is None else rows + bias
   count = scatter_reduce(1, indices, V, where=pad is None or indices != pad)
 gradients:
   weight: grad(weight) / maximum(count, 1)[:, None] if scale_grad_by_freq else grad(weight)
+examples:
+  - inputs: {weight: [[1, 2], [3, 4]], indices: [1, 1], bias: [10, 0]}
+    outputs: {y: [[13, 4], [13, 4]]}
+    gradients: {weight: [[0, 0], [2, 2]], bias: [2, 2]}

@@ -24,7 +24,7 @@ compute: |
   closed = include_last_offset and offsets is not None
   assert not closed or B > 0, "with include_last_offset, offsets cannot be empty"
   pad = None if padding_idx is None else where(padding_idx < 0, padding_idx + V, padding_idx - index_base)
-  assert pad is None or 0 <= pad < V, "padding_idx is not a row of weight"
+  assert pad is None or 0 <= pad < V, "padding_idx is not a row of weight, counted from either end"
   starts = arange(indices.shape[0]) * indices.shape[1] if offsets is None else offsets
   live = arange(indices.size) < offsets[-1] if closed else True
   ids = where(live, indices.reshape(-1), 0)
@@ -34,3 +34,6 @@ compute: |
   count = scatter_reduce(1, ids, V, where=live & keep)
 gradients:
   weight: grad(weight) / maximum(count, 1)[:, None] if scale_grad_by_freq else grad(weight)
+examples:
+  - inputs: {weight: [[1, 2], [3, 4]], indices: [0, 1, 1], offsets: [0, 0, 2], mode: mean}
+    outputs: {y: [[0, 0], [2, 3], [3, 4]]}

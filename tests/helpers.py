@@ -1,4 +1,3 @@
-import ctypes
 import os
 import subprocess
 import sys
@@ -9,32 +8,14 @@ import numpy as np
 
 import opgen
 from opgen import dtypes, oracle
+from opgen.testing import devices
 
 ROOT = Path(__file__).resolve().parents[1]
 FLOATS = dtypes.FLOATS
 
 
-def each_array(function, value, kind):
-    if isinstance(value, kind):
-        return function(value)
-    if isinstance(value, dict):
-        return {name: each_array(function, each, kind) for name, each in value.items()}
-    if isinstance(value, list | tuple):
-        members = [each_array(function, each, kind) for each in value]
-        return type(value)(*members) if hasattr(value, "_fields") else type(value)(members)
-    return value
-
-
-class Host:
-    """Runs ops on NumPy arguments in one runtime, and gives NumPy results."""
-
-    xp = np
-
-    def put(self, value):
-        return value
-
-    def get(self, value):
-        return value
+class Calls:
+    """Runs ops on NumPy arguments on one device, and gives NumPy results."""
 
     def __call__(self, op, *args, **kwargs):
         return self.get(op(*self.put(args), **self.put(kwargs)))
@@ -49,26 +30,12 @@ class Host:
         return y, pullback(np.ones_like(y))
 
 
-class Gpu(Host):
-    def __init__(self):
-        import cupy
+class Host(devices.Host, Calls):
+    pass
 
-        self.xp = cupy
 
-    def put(self, value):
-        return each_array(self._with_same_layout, value, np.ndarray)
-
-    def get(self, value):
-        return each_array(lambda array: array.get(), value, self.xp.ndarray)
-
-    def _with_same_layout(self, array):
-        if not array.size:
-            return self.xp.empty(array.shape, array.dtype)
-        low, high = np.lib.array_utils.byte_bounds(array)
-        shift = low % 16
-        memory = self.xp.empty(shift + high - low, np.uint8)
-        memory[shift:].set(np.frombuffer(ctypes.string_at(low, high - low), np.uint8))
-        return self.xp.ndarray(array.shape, array.dtype, memory.data + (shift + array.ctypes.data - low), array.strides)
+class Gpu(devices.Gpu, Calls):
+    pass
 
 
 def normal(shape, dtype="float32", seed=0):

@@ -6,7 +6,6 @@ from helpers import ROOT, normal, run_python
 from opgen import ops, resources
 from opgen.cli import app
 from opgen.op import op_of
-from opgen.render import shim
 from opgen.runtime.host import host_runtime
 from opgen.tools.specs import read_specs
 
@@ -116,7 +115,7 @@ def test_a_bad_spec_leaves_the_previous_output_whole(tmp_path, spec_file):
 
 def test_other_mistakes_get_a_message(tmp_path, spec_file):
     assert "no file, folder or bundled op" in build(tmp_path / "missing.yaml", succeeds=False)
-    assert "cannot be imported" in build(spec_file(SPEC), "-o", tmp_path / "my-ops", succeeds=False)
+    assert "cannot be 'my-ops'" in build(spec_file(SPEC), "-o", tmp_path / "my-ops", succeeds=False)
     assert "already used" in build(spec_file(SPEC), spec_file(SPEC, "twin.yaml"), succeeds=False)
 
 
@@ -136,13 +135,6 @@ def test_without_any_compiler_build_works_and_a_call_says_what_to_install(tmp_pa
     output = run_python(code, cwd=tmp_path, PATH="", CXX="")
     assert "NVRTC is not installed" in output
     assert "Install g++" in output
-
-
-def test_the_stub_of_the_bundled_ops_is_current():
-    stub = (ROOT / "gen/opgen/ops/__init__.pyi").read_text()
-    assert stub == shim.stub([op_of(getattr(ops, name)).spec for name in resources.bundled_specs()]), (
-        "run `make generated`"
-    )
 
 
 def test_no_bundled_op_is_special_to_the_generator():

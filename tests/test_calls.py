@@ -132,6 +132,8 @@ def test_vjp_refuses_to_overwrite_what_the_gradient_needs(on):
         ),
         (lambda: embedding(W, np.array([0]), f32([1, 2, 3])), ValueError, "D is 2 in weight"),
         (lambda: embedding(W, np.array([0]), index_base=2), ValueError, "index_base must be one of 0, 1"),
+        (lambda: opgen.backward(gather, {"x": W, "indices": W, "axes": 1}, W), TypeError, "did you mean `axis`"),
+        (lambda: opgen.backward(gather, (W, W), W), TypeError, "saved must be a dictionary"),
         (lambda: opgen.vjp(len, W), TypeError, "expected an op"),
     ],
 )
@@ -195,3 +197,9 @@ def test_bad_gradient_requests_are_explained(options, error, message):
     y, pullback = opgen.vjp(embedding, W, np.array([0]))
     with pytest.raises(error, match=message):
         pullback(**{"dy": y} | options)
+
+
+def test_a_lookup_may_overwrite_its_own_indices(on):
+    indices = on.put(np.ones((40, 100), np.int64).T)
+    gather(on.put(np.arange(4) * 100), indices, out=indices)
+    assert (on.get(indices) == 100).all()

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import opgen
 from helpers import assert_close, assert_equal, f32, integers, normal
 from references import bag_magnitudes, bags
 
@@ -128,3 +129,60 @@ def test_assertions_on_floats_hold_for_every_call(on, define):
     assert_close(on(op, f32([1000, 2000])), [1, 2])
     with pytest.raises(ValueError, match="damp: keep must be below 1"):
         on(op, f32([1000, 2000]), 1.5)
+
+
+def test_a_masked_scatter_ignores_any_index_in_both_directions(on, define):
+    op = define("""
+        name: f
+        inputs: {x: T, i: index}
+        outputs: {y: T}
+        compute: y = scatter_reduce(x, i, 2, where=(i < 2) & (i >= 0))
+    """)
+    y, gradients = on.gradients(op, f32([1, 2, 4, 8]), np.array([0, 2**40, 1, -100]))
+    assert_equal(y, [1, 4])
+    assert_equal(gradients["x"], [1, 0, 1, 0])
+
+
+def test_a_float_scalar_may_choose_a_row(on, define):
+    op = define("{name: f, inputs: {x: T, p: float}, outputs: {y: T}, compute: 'y = take(x, where(p > 0.5, 1, 0), 0)'}")
+    x = normal((2, 6))
+    for p in (0.1, 0.9):
+        assert_equal(on(op, x, p), x[round(p)])
+
+
+def test_fresh_outputs_are_written_while_an_update_is_refused(on, define):
+    op = define("""
+        name: f
+        inputs: {t: T, i: index, total: T}
+        outputs: {y: T, total: T}
+        compute: |
+          y = t[i]
+          total = total + y
+    """)
+    with pytest.raises(IndexError), opgen.deferred_checks():
+        y, total = on(op, f32([5, 6]), np.array([1, 2]), f32([1, 1]))
+    assert_equal(y, [6, np.nan])
+    assert_equal(total, [1, 1])
+
+
+def test_a_deferred_check_covers_entries_that_no_segment_reads(on, define):
+    op = define("""
+        name: f
+        inputs: {t: T, i: index, o: offsets}
+        outputs: {y: T}
+        compute: y = segment_reduce(t[i], o, closed=True)
+    """)
+    with pytest.raises(IndexError), opgen.deferred_checks():
+        on(op, f32([5, 6]), np.array([1, 2]), np.array([0, 1]))
+
+
+def test_a_step_past_two_to_the_31_elements(on, define):
+    x = on.xp.zeros(3 * 2**30 + 1, np.int8)
+    x[-1] = 7
+    op = define("{name: f, inputs: {x: int8}, outputs: {y: int8}, compute: 'y = x[::2**30]'}")
+    assert_equal(on.get(op(x)), [0, 0, 0, 7])
+
+
+def test_integer_scalars_divide_as_in_python(on, define):
+    op = define("{name: f, inputs: {x: T, k: int, m: int}, outputs: {y: T}, compute: y = x + (2 * k + 1) // (2 * m)}")
+    assert_equal(on(op, f32([0]), 1, -1), [-2])

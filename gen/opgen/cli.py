@@ -1,17 +1,28 @@
 """The `opgen` command."""
 
 import contextlib
+import importlib.metadata
+import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 from rich.console import Console
 from rich.progress import track
-from rich.table import Table
+from rich.table import Column, Table
 
+from opgen import resources
 from opgen.errors import OpgenError
+from opgen.runtime import cache as kernel_cache
+from opgen.spec import reader
+from opgen.spec.schema import SpecFile
+from opgen.testing.devices import choose_devices
+from opgen.testing.suite import Failure, run_suite
 from opgen.tools import build as building
+from opgen.tools import doctor as diagnosis
+from opgen.tools import show as showing
+from opgen.tools import starters
 from opgen.tools.specs import read_specs
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -29,8 +40,16 @@ Specs = Annotated[
 ]
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        console.print(f"opgen {importlib.metadata.version('opgen')}")
+        raise typer.Exit
+
+
 @app.callback()
-def main() -> None:
+def main(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
     """CUDA kernels, gradients and tests for an operator, from a short YAML spec."""
 
 
@@ -72,3 +91,107 @@ def build(
     console.print(f"\nCompile-checked for {', '.join(built.checked_for)}." if built.checked_for else f"\n{unchecked}")
     console.print(f"Wrote {output}. With {output.parent} on the import path (PYTHONPATH={output.parent}):\n")
     console.print(f"    from {output.resolve().name} import {found[0].name}", style="bold")
+
+
+@app.command()
+def new(
+    name: Annotated[str, typer.Argument(help="The op's name.")],
+    kind: Annotated[starters.Kind, typer.Option(help="What to start from.")] = "elementwise",
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write to.")] = Path("specs"),
+) -> None:
+    """Start a working spec."""
+    with _plain_errors():
+        path = starters.write(name, kind, output)
+    console.print(f"Wrote {path}. Edit it, and then run:\n\n    opgen test {path}")
+
+
+@app.command("list")
+def list_ops() -> None:
+    """Show the bundled ops."""
+    table = Table(Column("op", no_wrap=True), "inputs", "what it gives", box=None)
+    for spec in map(reader.read_file, resources.bundled_specs().values()):
+        inputs = ", ".join(each.name for each in spec.parameters if not each.keyword_only)
+        table.add_row(spec.name, inputs, spec.doc.partition("\n")[0])
+    console.print(table)
+
+
+@app.command()
+def check(specs: Specs = None) -> None:
+    """List every mistake in specs, without compiling anything."""
+    with _plain_errors():
+        for spec in read_specs(specs or []):
+            console.print(f"{spec.place.file}: ok")
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of spec files, for editors."""
+    typer.echo(json.dumps(SpecFile.model_json_schema(), indent=2))
+
+
+@app.command()
+def test(
+    specs: Specs = None,
+    device: Annotated[Literal["host", "gpu"] | None, typer.Option(show_default="all that work here")] = None,
+    seed: Annotated[int, typer.Option(min=0, help="Another seed draws other inputs.")] = 0,
+) -> None:
+    """Compare ops with their examples, a float64 oracle and finite differences."""
+    failed = False
+    with _plain_errors():
+        devices = choose_devices(device)
+        for spec in read_specs(specs or []):
+            try:
+                summary = run_suite(spec, devices, seed, lambda trials: _track(trials, len(trials), "Testing"))
+            except (Failure, OpgenError) as failure:
+                console.print(f"FAILED {failure}\n", style="red")
+                failed = True
+                continue
+            where = " and the ".join(summary.devices)
+            console.print(
+                f"ok {spec.name}: {summary.examples} example(s) and {summary.calls} generated calls on the {where}"
+            )
+            for name in sorted(summary.surrogates):
+                console.print(f"   the written gradient of {name} was compared with its own formula, as it may differ")
+    raise typer.Exit(failed)
+
+
+@app.command()
+def show(
+    spec: Annotated[Path, typer.Argument(help="A spec file or a bundled op.")],
+    settings: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[NAME=VALUE]...", help="Dtypes, options, sizes and shapes: T=float16 mode=max D=64 x=8,100"
+        ),
+    ] = None,
+    cuda: Annotated[bool, typer.Option(help="Print each kernel's own CUDA.")] = True,
+    arch: Annotated[
+        str | None, typer.Option(help="Count registers for this.", show_default="the GPU's, or sm_90")
+    ] = None,
+) -> None:
+    """Show the kernels planned for a call, the derived gradient, the CUDA, registers and spills."""
+    with _plain_errors():
+        archs = building.architectures([arch] if arch else [])
+        for found in read_specs([spec]):
+            for part in showing.report(found, settings or [], archs[0] if archs else None, cuda):
+                console.print(part)
+
+
+@app.command()
+def doctor() -> None:
+    """Say which runtimes work here, and what to install."""
+    findings = list(diagnosis.examine())
+    for finding in findings:
+        console.print(f"{'ok     ' if finding.works else 'missing'} {finding.subject}: {finding.detail}")
+    raise typer.Exit(not any(finding.works and finding.runs_ops for finding in findings))
+
+
+@app.command()
+def cache(clear: Annotated[bool, typer.Option("--clear", help="Delete the compiled kernels.")] = False) -> None:
+    """Show or clear the cache of compiled kernels."""
+    with _plain_errors():
+        entries = kernel_cache.entries()
+        size = sum(entry.stat().st_size for entry in entries)
+        for entry in entries if clear else ():
+            entry.unlink(missing_ok=True)
+    console.print(f"{'Deleted ' * clear}{len(entries)} kernels, {size / 1e6:.1f} MB, in {kernel_cache.folder()}")

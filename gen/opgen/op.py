@@ -96,14 +96,21 @@ class Op:
         into: Mapping[str, Any] | None = None,
         scale: float | None = None,
     ) -> dict[str, Any]:
+        into = {} if into is None else into
+        if not isinstance(saved, Mapping) or not isinstance(into, Mapping):
+            label = "into" if isinstance(saved, Mapping) else "saved"
+            raise TypeError(f"{self.spec.name}: {label} must be a dictionary of arrays by name")
         arguments = self._arguments(saved)
-        into = into or {}
         wanted = (
             self.default_wrt(arguments) if wrt is None else tuple(dict.fromkeys([wrt] if isinstance(wrt, str) else wrt))
         )
         for name in (*wanted, *into):
             self._check_differentiable(name, arguments, wanted)
         extras = [name for name in saved if name not in arguments]
+        for name in extras:
+            # What the forward pass adds is an output, or has a dot in its name.
+            if "." not in name and name.partition("[")[0] not in self.output_names:
+                raise TypeError(f"{self.spec.name} has no argument {name!r}{did_you_mean(name, self.names)}")
         names = (*extras, *map(seed_name, self.output_names), *map(into_name, into), SCALE)
         values = (
             *arguments.values(),

@@ -44,8 +44,12 @@ def ulp(value: Array, dtype: str) -> Array:
 class Oracle:
     """Evaluates nodes under the current assumptions. `pinned` nodes keep the values given for them."""
 
-    def __init__(self, inputs: Mapping[str, Array], pinned: Mapping[Node, Array] | None = None) -> None:
+    def __init__(
+        self, inputs: Mapping[str, Array], pinned: Mapping[Node, Array] | None = None, smooth: bool = False
+    ) -> None:
+        """A `smooth` oracle never rounds floats and estimates no errors, as finite differences need."""
         self.inputs = inputs
+        self.smooth = smooth
         self.known = {node: _exact(value) for node, value in (pinned or {}).items()}
 
     def __call__(self, root: Node) -> Estimate:
@@ -62,6 +66,11 @@ class Oracle:
         return self(node.args[0] if node.op == "cast" and dtypes.is_float(node.dtype) else node)
 
     def _evaluate(self, node: Node, args: list[Estimate]) -> Estimate:
+        if self.smooth and node.op in FUNCTIONS:
+            value = np.asarray(FUNCTIONS[node.op].numpy(*(arg.value for arg in args)))
+            return _exact(value if dtypes.is_float(node.dtype) else value.astype(node.dtype))
+        if self.smooth and node.op == "cast" and dtypes.is_float(node.dtype):
+            return _exact(args[0].value.astype(np.float64))
         if node.op in FUNCTIONS:
             return _function(node.op, node.dtype, args)
         if node.op == "input":
@@ -78,7 +87,7 @@ class Oracle:
 
 def _exact(value: Any) -> Estimate:
     array = np.asarray(value)
-    return Estimate(array.astype(np.float64) if array.dtype.name in dtypes.FLOATS else array, np.zeros(()))
+    return Estimate(array.astype(np.float64) if array.dtype.name in dtypes.FLOATS else array, np.zeros(array.shape))
 
 
 def _rounding(value: Array, dtype: str, ulps: int = FUNCTION_ULPS) -> Array:

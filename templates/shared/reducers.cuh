@@ -25,6 +25,13 @@ template <class T, bool MAX> struct Extreme {
   DEVICE void clear() { result = MAX ? lowest<T>() : highest<T>(); }
   DEVICE void add(T x) { result = MAX ? maximum(result, x) : minimum(result, x); }
   DEVICE void merge(const Extreme& other) { add(other.result); }
+
+  // For sums of exp(x - reference()), which follow a maximum while it grows.
+  DEVICE T reference() const {
+    const T largest = bit_cast<T>(BitsOf<T>(bit_cast<BitsOf<T>>(infinity<T>()) - 1));
+    return minimum(maximum(result, -largest), largest);
+  }
+  DEVICE T decay_since(const Extreme& earlier) const { return exp(earlier.reference() - reference()); }
 };
 template <class T> using Max = Extreme<T, true>;
 template <class T> using Min = Extreme<T, false>;

@@ -59,6 +59,7 @@ def holds(condition: Expr) -> bool:
         return bool(condition.attr)
     guards = current().guards
     if condition not in guards:
+        assert not depends_on_floats(condition), "a float is not part of a call's key, so it cannot be guarded"
         guards[condition] = bool(peek(condition))
     return guards[condition]
 

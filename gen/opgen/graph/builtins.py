@@ -201,7 +201,8 @@ def segment_reduce(values: Any, offsets: Any, mode: Any = "sum", closed: Any = F
 
 
 def scatter_reduce(values: Any, indices: Any, size: Any, mode: Any = "sum", *, where: Any = True) -> Node:
-    return reductions.scatter_reduce(array(values), array(indices), _size(size), mode, array(where))
+    arrays, dims = [array(each) for each in _several(indices)], tuple(map(_size, _several(size)))
+    return reductions.scatter_reduce(array(values), arrays, dims, mode, array(where))
 
 
 def segment_ids(offsets: Any, size: Any) -> Node:

@@ -61,7 +61,8 @@ def _operand_dtype(name: str, operands: Sequence[Operand], on_host: bool) -> str
     if typing in ("real", "test") and not dtypes.is_float(dtype):
         dtype = current().working_float
     if typing == "bits" and dtypes.is_float(dtype):
-        raise TypeError(f"`{FUNCTIONS[name].operator}` needs integers or bools; put comparisons in parentheses")
+        advice = "a power is `**`" if name == "bitwise_xor" else "put comparisons in parentheses"
+        raise TypeError(f"`{FUNCTIONS[name].operator}` needs integers or bools; {advice}")
     if dtype == "bool" and (typing == "number" or "shift" in name):
         if not on_host and name in ("subtract", "negative"):
             raise TypeError("cannot subtract or negate bools; use `~`, `^` or `.astype`")
@@ -75,9 +76,13 @@ def _operand_dtype(name: str, operands: Sequence[Operand], on_host: bool) -> str
 
 
 def _adopted(value: Operand, dtype: str) -> Node:
-    if not isinstance(value, Node) and dtype in dtypes.INTEGERS and dtypes.itemsize(dtype) < 8:
+    if not isinstance(value, Node) and dtype in dtypes.INTEGERS and dtype != "int64":
         limits, number = np.iinfo(dtype), expr.cast(host(value), INDEX)
-        fits = (number >= limits.min) & (number < limits.max + 1)
+        fits = (
+            expr.const(limits.min <= value <= limits.max, "bool")
+            if isinstance(value, int)
+            else ((number >= limits.min) & (number < min(limits.max + 1, 2**63 - 1)))
+        )
         require(fits, f"a number here does not fit in {dtype}; use `.astype(int64)` on the array")
     return cast(value, dtype)
 

@@ -245,7 +245,7 @@ def _quotient(dividend: Expr, divisor: Expr) -> Expr:
         return whole + rest // divisor
     if dividend.op == "quotient" and _is_natural(divisor):
         return dividend.args[0] // (dividend.args[1] * divisor)
-    if divisor.op == "product":
+    if divisor.op == "product" and _is_natural(divisor):
         for factor in (*divisor.args, index(divisor.attr)):
             whole, rest = _divide_terms(dividend, factor)
             if factor not in (ONE, divisor) and whole is not ZERO and _is_below(rest, factor):
@@ -337,6 +337,8 @@ def rebuild(expr: Expr, args: Sequence[Expr]) -> Expr:
         return args[0] // args[1]
     if expr.op == "cast":
         return cast(args[0], expr.dtype)
+    if expr.op == "bounded" and _is_below(args[0], expr.attr[1]):
+        return args[0]
     if expr.op in FUNCTIONS:
         return apply(expr.op, *args)
     return Expr.make(expr.op, args, expr.dtype, expr.attr)

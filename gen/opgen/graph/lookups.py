@@ -30,10 +30,10 @@ def zero_based(given: Node) -> Node:
     return on_arrays("subtract", value, given.attr.base)
 
 
-def as_indices(value: Node) -> Node:
+def as_indices(value: Node, role: str = "an index") -> Node:
     if value.dtype not in dtypes.INTEGERS:
         advice = "use `where=` to leave entries out" if value.dtype == "bool" else "use `.astype(int64)`"
-        raise TypeError(f"an index must be an integer, not {value.dtype}; {advice}")
+        raise TypeError(f"{role} must have an integer dtype, not {value.dtype}; {advice}")
     return cast(value, "int64")
 
 

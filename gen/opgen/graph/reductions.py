@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from opgen import dtypes
-from opgen.errors import did_you_mean
 from opgen.graph import expr, lookups, views
 from opgen.graph.assumptions import current, holds, settled
 from opgen.graph.elementwise import both, cast, on_arrays, where, widened
@@ -52,7 +51,7 @@ def sibling(node: Node, values: Node, mode: str) -> Node:
 
 def _reduce(values: Node, mask: Node, mode: str, grouping: Grouping, count: Callable[[], Node]) -> Node:
     if mode not in MODES:
-        raise ValueError(f"unknown reduction {mode!r}{did_you_mean(str(mode), MODES)}")
+        raise TypeError(f"{mode!r} is not a reduction; the modes are {', '.join(MODES)}")
     if mode in ("any", "all"):
         truth = cast(cast(values, "bool"), "uint8")
         return cast(grouping(truth, mask, "max" if mode == "any" else "min"), "bool")
@@ -117,10 +116,13 @@ def _as_rows(x: Node, shape: Shape, leading: int) -> Node:
     return views.reshape(views.broadcast_to(x, shape), (rows, columns))
 
 
+def _is_per_row(mask: Node, leading: int) -> bool:
+    return all(size is ONE for size in mask.shape[leading:])
+
+
 def _count_shape(values: Node, mask: Node, leading: int) -> Shape:
     """One column is enough to count with, unless the mask differs along a row."""
-    per_row = all(size is ONE for size in mask.shape[leading:])
-    return (*values.shape[:leading], *(mask if per_row else values).shape[leading:])
+    return (*values.shape[:leading], *(mask if _is_per_row(mask, leading) else values).shape[leading:])
 
 
 def segment_reduce(values: Node, offsets: Node, mode: str, closed: bool, mask: Node) -> Node:
@@ -128,7 +130,7 @@ def segment_reduce(values: Node, offsets: Node, mode: str, closed: bool, mask: N
         raise ValueError("segment_reduce needs values with at least one dimension")
     mask = _mask_for(values, mask)
     entries = values.shape[0]
-    offsets = lookups.as_indices(offsets)
+    offsets = lookups.as_indices(offsets, "the offsets, which are the second argument,")
     valid = lookups.valid_offsets(offsets, entries)
     if closed and offsets.is_empty:
         raise ValueError("offsets that include the last segment's end cannot be empty")
@@ -172,19 +174,22 @@ def scatter_count(values: Node, mask: Node, valid: Node, indices: Sequence[Node]
     return scatter(ones, mask, "sum", valid, indices, dims)
 
 
-def scatter_reduce(values: Node, indices: Node, size: Expr, mode: str, mask: Node) -> Node:
-    indices = lookups.as_indices(indices)
-    if values.ndim and values.ndim < indices.ndim:
-        raise ValueError(f"values of shape {shown(values.shape)} must start with {shown(indices.shape)}")
-    values = views.broadcast_to(values, (*indices.shape, *values.shape[indices.ndim :]))
+def scatter_reduce(values: Node, indices: Sequence[Node], dims: Shape, mode: str, mask: Node) -> Node:
+    if len(indices) != len(dims):
+        raise ValueError(f"{len(indices)} index arrays need as many sizes, not {len(dims)}")
+    indices = [lookups.as_indices(each) for each in indices]
+    entry_shape = views.joint_shape([each.shape for each in indices])
+    leading = len(entry_shape)
+    if 0 < values.ndim < leading:
+        raise ValueError(f"values of shape {shown(values.shape)} must start with {shown(entry_shape)}")
+    values = views.broadcast_to(values, (*entry_shape, *values.shape[leading:]))
     mask = _mask_for(values, mask)
-    valid = lookups.in_range(indices, size, "")
-    if mask.constant is not True and all(each is ONE for each in mask.shape[indices.ndim :]):
-        # An entry that is left out may hold any index.
-        kept = views.reshape(mask, mask.shape[: indices.ndim])
-        valid = lookups.in_range(where(kept, indices, size - 1), size, "") if size is not ZERO else valid
+    # An entry whose whole row is left out may hold any index.
+    kept = views.reshape(mask, mask.shape[:leading]) if _is_per_row(mask, leading) else ALWAYS
+    indices = [where(kept, each, 0) for each in indices]
+    valid = both(*(lookups.in_range(each, size, "") for each, size in zip(indices, dims, strict=True)))
 
     def grouping(x: Node, kept: Node, how: str) -> Node:
-        return scatter(x, kept, how, valid, [indices], (size,))
+        return scatter(x, kept, how, valid, indices, dims)
 
-    return _reduce(values, mask, mode, grouping, lambda: scatter_count(values, mask, valid, [indices], (size,)))
+    return _reduce(values, mask, mode, grouping, lambda: scatter_count(values, mask, valid, indices, dims))

@@ -3,6 +3,96 @@ import typing as _t
 
 import opgen as _opgen
 
+class _add_rms_norm_outputs(_t.NamedTuple):
+    y: _opgen.Array
+    total: _opgen.Array
+
+
+def add_rms_norm(
+    x: _opgen.Array,
+    residual: _opgen.Array,
+    weight: _opgen.Array | None = None,
+    eps: float | None = None,
+    *,
+    out: _t.Sequence[_t.Any] | None = None,
+) -> _add_rms_norm_outputs:
+    """`total = x + residual`, and `rms_norm` of that sum before it is rounded.
+
+    Args:
+        x: T[..., D]
+        residual: T[..., D]
+        weight: T[D] = 1
+        eps: float = None
+        out: where to write the result
+
+    Returns:
+        y: T[..., D]
+        total: T[..., D]
+
+    T is one of float16, bfloat16, float32, float64.
+    """
+
+class _bag_layout_outputs(_t.NamedTuple):
+    bags: _opgen.Array
+    sizes: _opgen.Array
+
+
+def bag_layout(
+    offsets: _opgen.Array,
+    size: int,
+    *,
+    include_last_offset: bool = False,
+    index_base: _t.Literal[0, 1] = 0,
+    out: _t.Sequence[_t.Any] | None = None,
+) -> _bag_layout_outputs:
+    """For `size` entries in bags that start at `offsets`: each entry's bag, and each bag's size.
+
+    With `include_last_offset`, entries past the last offset get the number after the last bag's.
+
+    Args:
+        offsets: offsets[B]
+        size: int
+        include_last_offset: False | True
+        index_base: 0 | 1
+        out: where to write the result
+
+    Returns:
+        bags: index[size]
+        sizes: int64
+
+    T is one of float16, bfloat16, float32, float64.
+    """
+
+def cross_entropy(
+    logits: _opgen.Array,
+    target: _opgen.Array,
+    weight: _opgen.Array | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: _t.Literal['mean', 'sum', 'none'] = 'mean',
+    label_smoothing: float = 0.0,
+    out: _opgen.Array | None = None,
+) -> _opgen.Array:
+    """The negative log-probability of each target class, from logits whose last axis is the classes.
+
+    Targets equal to `ignore_index` add nothing. `mean` divides by the sum of the other targets' class weights,
+    and gives 0 if there are none.
+
+    Args:
+        logits: T[..., C]
+        target: index[...]
+        weight: T[C] = None
+        ignore_index: int = -100
+        reduction: 'mean' | 'sum' | 'none'
+        label_smoothing: float = 0.0
+        out: where to write the result
+
+    Returns:
+        loss: T
+
+    T is one of float16, bfloat16, float32, float64.
+    """
+
 def eltwise(
     xs: _t.Sequence[_opgen.Array],
     coeffs: _t.Sequence[float] | None = None,
@@ -10,12 +100,31 @@ def eltwise(
     mode: _t.Literal['sum', 'prod', 'max'] = 'sum',
     out: _opgen.Array | None = None,
 ) -> _opgen.Array:
-    """The weighted sum, the product or the maximum of several arrays.
+    """The sum, product or maximum of several arrays, which broadcast. `coeffs` weight the terms of a sum.
 
     Args:
         xs: list[T]
         coeffs: list[float] = None
         mode: 'sum' | 'prod' | 'max'
+        out: where to write the result
+
+    Returns:
+        y: T
+
+    T is one of float16, bfloat16, float32, float64.
+    """
+
+def elu(
+    x: _opgen.Array,
+    alpha: float = 1.0,
+    *,
+    out: _opgen.Array | None = None,
+) -> _opgen.Array:
+    """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere.
+
+    Args:
+        x: T
+        alpha: float = 1.0
         out: where to write the result
 
     Returns:
@@ -91,6 +200,39 @@ def embedding_bag(
     T is one of float16, bfloat16, float32, float64.
     """
 
+def embedding_layer_norm(
+    token_table: _opgen.Array,
+    position_table: _opgen.Array,
+    tokens: _opgen.Array,
+    weight: _opgen.Array | None = None,
+    bias: _opgen.Array | None = None,
+    positions: _opgen.Array | None = None,
+    eps: float = 1e-05,
+    *,
+    index_base: _t.Literal[0, 1] = 0,
+    out: _opgen.Array | None = None,
+) -> _opgen.Array:
+    """The layer norm of each token's embedding plus its position's, as at the start of a transformer.
+
+    Without `positions`, they count up from the first row along the last axis of `tokens`.
+
+    Args:
+        token_table: T[V, D]
+        position_table: T[P, D]
+        tokens: index[..., L]
+        weight: T[D] = 1
+        bias: T[D] = None
+        positions: index[..., L] = None
+        eps: float = 1e-5
+        index_base: 0 | 1
+        out: where to write the result
+
+    Returns:
+        y: T[..., L, D]
+
+    T is one of float16, bfloat16, float32, float64.
+    """
+
 def gather(
     x: _opgen.Array,
     indices: _opgen.Array,
@@ -116,6 +258,25 @@ def gather(
     T is one of float16, bfloat16, float32, float64, bool, int8, uint8, int16, int32, int64.
     """
 
+def gelu(
+    x: _opgen.Array,
+    *,
+    approximate: _t.Literal['none', 'tanh'] = 'none',
+    out: _opgen.Array | None = None,
+) -> _opgen.Array:
+    """`x` times the normal distribution function at `x`, exactly or in its tanh form.
+
+    Args:
+        x: T
+        approximate: 'none' | 'tanh'
+        out: where to write the result
+
+    Returns:
+        y: T
+
+    T is one of float16, bfloat16, float32, float64.
+    """
+
 def hard_sigmoid(
     x: _opgen.Array,
     alpha: float = 0.2,
@@ -123,7 +284,9 @@ def hard_sigmoid(
     *,
     out: _opgen.Array | None = None,
 ) -> _opgen.Array:
-    """A ramp from 0 to 1.
+    """A ramp from 0 to 1: `clip(alpha * x + beta, 0, 1)`.
+
+    The gradient is taken from the stored result, so it is 0 wherever that has rounded to 0 or 1.
 
     Args:
         x: T
@@ -135,4 +298,460 @@ def hard_sigmoid(
         y: T
 
     T is one of float16, bfloat16, float32, float64.
+    """
+
+def hard_swish(
+    x: _opgen.Array,
+    *,
+    out: _opgen.Array | None = None,
+) -> _opgen.Array:
+    """`x * clip(x + 3, 0, 6) / 6`.
+
+    Args:
+        x: T
+        out: where to write the result
+
+    Returns:
+        y: T
+
+    T is one of float16, bfloat16, float32, float64.
+    """
+
+def index_add(
+    x: _opgen.Array,
+    indices: _opgen.Array,
+    source: _opgen.Array,
+    *,
+    axis: int = 0,
+    alpha: float = 1.0,
+    index_base: _t.Literal[0, 1] = 0,
+    out: _opgen.Array | None = None,
+) -> _opgen.Array:
+    """`x`, with `alpha` times each slice of `source` added at its index along an axis.
+
+    Args:
+        x: T
+        indices: index[N]
+        source: T
+        axis: int = 0
+        alpha: float = 1.0
+        index_base: 0 | 1
+        out: where to write the result
+
+    Returns:
+        y: T
+
+    T is one of float16, bfloat16, float32, float64.
+    """
+
+def layer_norm(
+    x: _opgen.Array,
+    weight: _opgen.Array | None = None,
+    bias: _opgen.Array | None = None,
+    eps: float = 1e-05,
+    *,
+    out: _opgen.Array | None = None,
+) -> _opgen.Array:
+    """Each row along the last axis, shifted to mean 0 and scaled to variance 1, times `weight` plus `bias`.
+
+    Args:
+        x: T[..., D]
+        weight: T[D] = 1
+        bias: T[D] = None
+        eps: float = 1e-5
+        out: where to write the result
+
+    Returns:
+        y: T[..., D]
+
+    T is one of float16, bfloat16, float32, float64.
+    """
+
+def leaky_relu(
+    x: _opgen.Array,
+    negative_slope: float = 0.01,
+    *,
+    out: _opgen.Array | None = None,
+) -> _opgen.Array:
+    """`x` where it is positive, and `negative_slope * x` elsewhere.
+
+    Args:
+        x: T
+        negative_slope: float = 0.01
+        out: where to write the result
+
+    Returns:
+        y: T
+
+    T is one of float16, bfloat16, float32, float64.
+    """
+
+def log_softmax(
+    x: _opgen.Array,
+    axis: int = -1,
+    *,
+    out: _opgen.Array | None = None,
+) -> _opgen.Array:
+    """The logarithm of the softmax along an axis.
+
+    Args:
+        x: T
+        axis: int = -1
+        out: where to write the result
+
+    Returns:
+        y: T
+
+    T is one of float16, bfloat16, float32, float64.
+    """
+
+def logsumexp(
+    x: _opgen.Array,
+    axis: int = -1,
+    *,
+    keepdims: bool = False,
+    out: _opgen.Array | None = None,
+) -> _opgen.Array:
+    """`log(sum(exp(x)))` along an axis, without overflow.
+
+    Args:
+        x: T
+        axis: int = -1
+        keepdims: False | True
+        out: where to write the result
+
+    Returns:
+        y: T
+
+    T is one of float16, bfloat16, float32, float64.
+    """
+
+def message_passing(
+    x: _opgen.Array,
+    sources: _opgen.Array,
+    targets: _opgen.Array,
+    edge_weights: _opgen.Array | None = None,
+    *,
+    mode: _t.Literal['sum', 'mean', 'max'] = 'sum',
+    num_targets: int | None = None,
+    index_base: _t.Literal[0, 1] = 0,
+    out: _opgen.Array | None = None,
+) -> _opgen.Array:
+    """For each node of a graph, the reduction over its incoming edges of the source's row times the edge's weight.
+
+    A node with no incoming edge gets zeros. By default there are as many target nodes as rows of `x`.
+
+    Args:
+        x: T[V, D]
+        sources: index[E]
+        targets: index[E]
+        edge_weights: T[E] = 1
+        mode: 'sum' | 'mean' | 'max'
+        num_targets: int = None
+        index_base: 0 | 1
+        out: where to write the result
+
+    Returns:
+        y: T
+
+    T is one of float16, bfloat16, float32, float64.
+    """
+
+def mish(
+    x: _opgen.Array,
+    *,
+    out: _opgen.Array | None = None,
+) -> _opgen.Array:
+    """`x * tanh(softplus(x))`.
+
+    Args:
+        x: T
+        out: where to write the result
+
+    Returns:
+        y: T
+
+    T is one of float16, bfloat16, float32, float64.
+    """
+
+def quantized_bag(
+    table: _opgen.Array,
+    scale: _opgen.Array,
+    bias: _opgen.Array,
+    indices: _opgen.Array,
+    offsets: _opgen.Array,
+    per_sample_weights: _opgen.Array | None = None,
+    *,
+    mode: _t.Literal['sum', 'mean', 'max'] = 'sum',
+    index_base: _t.Literal[0, 1] = 0,
+    out: _opgen.Array | None = None,
+) -> _opgen.Array:
+    """Bags over a table of 8-bit integers, whose row `i` stands for `table[i] * scale[i] + bias[i]`.
+
+    Args:
+        table: Q[V, D]
+        scale: T[V]
+        bias: T[V]
+        indices: index[N]
+        offsets: offsets[B]
+        per_sample_weights: T[N] = 1
+        mode: 'sum' | 'mean' | 'max'
+        index_base: 0 | 1
+        out: where to write the result
+
+    Returns:
+        y: T[B, D]
+
+    T is one of float16, bfloat16, float32, float64.
+    Q is one of int8, uint8.
+    """
+
+def relu(
+    x: _opgen.Array,
+    *,
+    out: _opgen.Array | None = None,
+) -> _opgen.Array:
+    """`max(x, 0)`, with gradient 0 at 0.
+
+    Args:
+        x: T
+        out: where to write the result
+
+    Returns:
+        y: T
+
+    T is one of float16, bfloat16, float32, float64.
+    """
+
+def rms_norm(
+    x: _opgen.Array,
+    weight: _opgen.Array | None = None,
+    eps: float | None = None,
+    *,
+    out: _opgen.Array | None = None,
+) -> _opgen.Array:
+    """Each row along the last axis, divided by its root mean square, times `weight`.
+
+    By default `eps` is the machine epsilon of float32, or of float64 for float64 data.
+
+    Args:
+        x: T[..., D]
+        weight: T[D] = 1
+        eps: float = None
+        out: where to write the result
+
+    Returns:
+        y: T[..., D]
+
+    T is one of float16, bfloat16, float32, float64.
+    """
+
+def scatter_reduce(
+    x: _opgen.Array,
+    indices: _opgen.Array,
+    source: _opgen.Array,
+    *,
+    mode: _t.Literal['sum', 'mean', 'prod', 'max', 'min'] = 'sum',
+    axis: int = 0,
+    include_self: bool = True,
+    index_base: _t.Literal[0, 1] = 0,
+    out: _opgen.Array | None = None,
+) -> _opgen.Array:
+    """`x`, with the elements of `source` reduced into it at their indices along an axis.
+
+    `indices` has the shape of `source`, or one entry for each of its slices, which is much faster.
+    Without `include_self`, an element of `x` takes part only where nothing arrives.
+
+    Args:
+        x: T
+        indices: index
+        source: T
+        mode: 'sum' | 'mean' | 'prod' | 'max' | 'min'
+        axis: int = 0
+        include_self: True | False
+        index_base: 0 | 1
+        out: where to write the result
+
+    Returns:
+        y: T
+
+    T is one of float16, bfloat16, float32, float64.
+    """
+
+def segment_reduce(
+    x: _opgen.Array,
+    offsets: _opgen.Array,
+    *,
+    mode: _t.Literal['sum', 'mean', 'prod', 'max', 'min'] = 'sum',
+    axis: int = 0,
+    include_last_offset: bool = False,
+    index_base: _t.Literal[0, 1] = 0,
+    out: _opgen.Array | None = None,
+) -> _opgen.Array:
+    """Each run of slices along an axis, reduced to one. An empty run gives 0, or 1 for `prod`.
+
+    Runs start at `offsets`, and the last goes to the end, or to the last offset with `include_last_offset`.
+
+    Args:
+        x: T
+        offsets: offsets[B]
+        mode: 'sum' | 'mean' | 'prod' | 'max' | 'min'
+        axis: int = 0
+        include_last_offset: False | True
+        index_base: 0 | 1
+        out: where to write the result
+
+    Returns:
+        y: T
+
+    T is one of float16, bfloat16, float32, float64.
+    """
+
+def segment_softmax(
+    x: _opgen.Array,
+    offsets: _opgen.Array,
+    *,
+    include_last_offset: bool = False,
+    index_base: _t.Literal[0, 1] = 0,
+    out: _opgen.Array | None = None,
+) -> _opgen.Array:
+    """The softmax within each run of rows, column by column.
+
+    Runs start at `offsets`. With `include_last_offset`, rows past the last offset give 0.
+
+    Args:
+        x: T[N, ...]
+        offsets: offsets[B]
+        include_last_offset: False | True
+        index_base: 0 | 1
+        out: where to write the result
+
+    Returns:
+        y: T[N, ...]
+
+    T is one of float16, bfloat16, float32, float64.
+    """
+
+def silu(
+    x: _opgen.Array,
+    *,
+    out: _opgen.Array | None = None,
+) -> _opgen.Array:
+    """`x * sigmoid(x)`.
+
+    Args:
+        x: T
+        out: where to write the result
+
+    Returns:
+        y: T
+
+    T is one of float16, bfloat16, float32, float64.
+    """
+
+def softmax(
+    x: _opgen.Array,
+    axis: int = -1,
+    *,
+    out: _opgen.Array | None = None,
+) -> _opgen.Array:
+    """`exp(x)`, scaled to sum to 1 along an axis.
+
+    Args:
+        x: T
+        axis: int = -1
+        out: where to write the result
+
+    Returns:
+        y: T
+
+    T is one of float16, bfloat16, float32, float64.
+    """
+
+def softmax_bag(
+    weight: _opgen.Array,
+    indices: _opgen.Array,
+    offsets: _opgen.Array,
+    scores: _opgen.Array,
+    *,
+    index_base: _t.Literal[0, 1] = 0,
+    out: _opgen.Array | None = None,
+) -> _opgen.Array:
+    """Each bag of table rows, averaged with the softmax of the bag's scores as weights. An empty bag gives zeros.
+
+    Args:
+        weight: T[V, D]
+        indices: index[N]
+        offsets: offsets[B]
+        scores: T[N]
+        index_base: 0 | 1
+        out: where to write the result
+
+    Returns:
+        y: T[B, D]
+
+    T is one of float16, bfloat16, float32, float64.
+    """
+
+def softplus(
+    x: _opgen.Array,
+    beta: float = 1.0,
+    threshold: float = 20.0,
+    *,
+    out: _opgen.Array | None = None,
+) -> _opgen.Array:
+    """`log(1 + exp(beta * x)) / beta`, and `x` itself where `beta * x` exceeds `threshold`.
+
+    Args:
+        x: T
+        beta: float = 1.0
+        threshold: float = 20.0
+        out: where to write the result
+
+    Returns:
+        y: T
+
+    T is one of float16, bfloat16, float32, float64.
+    """
+
+def swiglu(
+    gate: _opgen.Array,
+    up: _opgen.Array | None = None,
+    *,
+    out: _opgen.Array | None = None,
+) -> _opgen.Array:
+    """`silu(gate) * up`. Without `up`, the two are the halves of the last axis of `gate`.
+
+    Args:
+        gate: T[..., D]
+        up: T[..., D] = None
+        out: where to write the result
+
+    Returns:
+        y: T
+
+    T is one of float16, bfloat16, float32, float64.
+    """
+
+def take_along_axis(
+    x: _opgen.Array,
+    indices: _opgen.Array,
+    axis: int = -1,
+    *,
+    index_base: _t.Literal[0, 1] = 0,
+    out: _opgen.Array | None = None,
+) -> _opgen.Array:
+    """For each index, the element of `x` there along an axis, at the index's own position along the others.
+
+    Args:
+        x: T
+        indices: index
+        axis: int = -1
+        index_base: 0 | 1
+        out: where to write the result
+
+    Returns:
+        y: T
+
+    T is one of float16, bfloat16, float32, float64, bool, int32, int64.
     """

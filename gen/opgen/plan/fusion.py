@@ -16,6 +16,7 @@ from opgen.graph.dag import walk
 from opgen.graph.expr import ONE, ZERO, Expr, all_of, conjuncts, variable
 from opgen.graph.node import REDUCING, Node
 from opgen.graph.reductions import counter_dtype
+from opgen.plan import rescaling
 from opgen.plan.kernels import Accumulator, Kernel, Map, Rows, Runs, Segments, Sort, Store, Test
 from opgen.plan.lower import Lowering, reshaped
 from opgen.plan.memory import Buffer, Offsets, Storage, contiguous
@@ -45,13 +46,24 @@ class Frame:
     columns: Expr
     accumulators: dict[Node, Accumulator] = field(default_factory=dict)
     stores: list[Store] = field(default_factory=list)
+    shifts: dict[Node, Expr] = field(default_factory=dict)  # for sums that follow a maximum
 
     def __post_init__(self) -> None:
         self.row, self.column = variable("row", self.rows), variable("column", self.columns)
 
+    def copy(self) -> "Frame":
+        return replace(self, accumulators=dict(self.accumulators), stores=list(self.stores), shifts=dict(self.shifts))
+
+    def position(self, node: Node) -> tuple[Expr, ...]:
+        return (self.row, self.column) if self.accumulators[node].per_column else (self.row,)
+
     def total(self, node: Node) -> Expr:
-        position = (self.row, self.column) if self.accumulators[node].per_column else (self.row,)
-        return Expr.make("total", position, node.dtype, node)
+        total = Expr.make("total", self.position(node), node.dtype, node)
+        if (maximum := self.accumulators[node].follows) is None:
+            return total
+        shift = self.shifts[node]
+        (shift,) = expr.rewrite([shift], {each: self.total(each.attr) for each in _pending([shift])}, {})
+        return rescaling.restored(total, rescaling.reference(maximum, self.position(maximum)), shift)
 
 
 def accumulator_bytes(node: Node) -> int:
@@ -147,7 +159,7 @@ class Fusion:
         return None
 
     def _joined(self, frame: Frame, target: Target) -> Frame | None:
-        trial = replace(frame, accumulators=dict(frame.accumulators), stores=list(frame.stores))
+        trial = frame.copy()
         if not self._add(trial, target):
             return None
         if frame.anchor is None:
@@ -184,7 +196,7 @@ class Fusion:
         storage = target.storage
         value = value if target.adds else expr.cast(value, storage.buffer.dtype)
         frame.stores.append(Store(storage.buffer, storage.address(position), value, per_column, target.adds))
-        self._take_in(frame, [value], per_column)
+        self._take_in(frame, [value])
         return True
 
     def _fits(self, frame: Frame, pending: Expr) -> bool:
@@ -197,7 +209,7 @@ class Fusion:
     def _is_fused(self, frame: Frame, pending: Expr) -> bool:
         return pending.attr in frame.accumulators and self._fits(frame, pending)
 
-    def _take_in(self, frame: Frame, formulas: list[Expr], per_column: bool) -> None:
+    def _take_in(self, frame: Frame, formulas: list[Expr]) -> None:
         """Gives the frame an accumulator for each reduction in `formulas` that fits it."""
         for pending in _pending(formulas):
             node = pending.attr
@@ -205,14 +217,60 @@ class Fusion:
                 continue
             if _along_rows(node):
                 value, mask = (self.lower(arg, (frame.row, frame.column, ZERO)) for arg in node.args)
-                self._take_in(frame, [value, mask], True)
-                frame.accumulators[node] = Accumulator(node, value, mask, frame.column, False)
+                self._take_in(frame, [value, mask])
+                accumulator = Accumulator(node, value, mask, frame.column, False)
+                # A row that stays in registers is read once anyway.
+                is_long = holds(frame.columns >= LONGEST_WHOLE_ROW + 1)
+                frame.accumulators[node] = self._following(frame, accumulator, frame.column) if is_long else accumulator
             elif sum(map(accumulator_bytes, [node, *frame.accumulators])) <= ACCUMULATOR_BYTES:
                 entry = variable("entry", node.args[0].shape[-2])
                 position = (frame.row,) * (node.op == "reduce") + (entry, pending.args[1])
-                value, mask = (self.lower(arg, position) for arg in node.args[:2])
+                value, mask = self._within_segment(frame, node, [self.lower(arg, position) for arg in node.args[:2]])
                 recorded = entry if node.mode.startswith("arg") else ZERO
-                frame.accumulators[node] = Accumulator(node, value, mask, recorded, node.shape[1] is not ONE)
+                accumulator = Accumulator(node, value, mask, recorded, node.shape[1] is not ONE)
+                frame.accumulators[node] = self._following(frame, accumulator, entry)
+
+    def _within_segment(self, frame: Frame, node: Node, formulas: list[Expr]) -> list[Expr]:
+        """Inside a segment's own reduction, an entry's segment is simply the row."""
+        if node.op != "segment":
+            return formulas
+        entry = variable("entry", node.args[0].shape[0])
+        own = [
+            each
+            for each in _pending(formulas)
+            if each.attr.op == "segment_ids" and each.attr.args[0] is node.args[2] and each.args[0] is entry is not ZERO
+        ]
+        return self._replaced(formulas, dict.fromkeys(own, frame.row))
+
+    def _following(self, frame: Frame, accumulator: Accumulator, along: Expr) -> Accumulator:
+        """`accumulator`, made relative to a running maximum if it is such a sum."""
+        node, value = accumulator.node, accumulator.value
+        exponential = rescaling.shifted_exponential(value, along) if node.mode == "sum" else None
+        if exponential is None or node.op == "scatter":
+            return accumulator
+        exponent, shift = exponential.args[0].args
+        trial = frame.copy()
+        self._take_in(trial, [shift])
+        needed = _pending([shift])
+        fused = [trial.accumulators[each.attr] for each in needed if self._is_fused(trial, each)]
+        maxima = [
+            each.node
+            for each in fused
+            if (each.node.mode, each.value, each.mask) == ("max", exponent, accumulator.mask)
+        ]
+        if (
+            not maxima
+            or len(fused) < len(needed)
+            or sum(map(accumulator_bytes, [node, *trial.accumulators])) > ACCUMULATOR_BYTES
+        ):
+            return accumulator
+        relative = rescaling.relative_to(exponential, rescaling.reference(maxima[0], trial.position(maxima[0])))
+        (value,) = self._replaced([value], {exponential: relative})
+        if any(self._fits(trial, each) for each in _pending([value, accumulator.mask])):
+            return accumulator
+        frame.accumulators |= trial.accumulators
+        frame.shifts |= trial.shifts | {node: shift}
+        return replace(accumulator, value=value, follows=maxima[0])
 
     def _emit(self, frame: Frame) -> None:
         anchor = frame.anchor
@@ -243,23 +301,14 @@ class Fusion:
     def _segments(self, kernel: Kernel, anchor: Node) -> Segments:
         length = anchor.args[0].shape[-2]
         within = variable("entry", length)
-        if anchor.op == "reduce":
-            entries = kernel.rows * length
-            entry, segment = variable("entry", entries), variable("segment", kernel.rows)
-            offsets = Offsets(segment, segment * length, kernel.rows, entries)
-            changes = {within: entry - kernel.row * length} if within is not entry else {}
-        else:
-            entries, entry, offsets = length, within, self._offsets(anchor.args[2], length)
-            changes = {
-                each: kernel.row
-                for each in _pending(part for a in kernel.accumulators for part in (a.value, a.mask))
-                if each.attr.op == "segment_ids"
-                and each.attr.args[0] is anchor.args[2]
-                and each.args[0] is entry is not ZERO
-            }
-        fields = vars(kernel.rewritten(lambda formulas: self._replaced(formulas, changes)))
-        uniform = length if anchor.op == "reduce" else None
-        return Segments(**fields, entries=entries, entry=entry, offsets=offsets, length=uniform)
+        if anchor.op == "segment":
+            offsets = self._offsets(anchor.args[2], length)
+            return Segments(**vars(kernel), entries=length, entry=within, offsets=offsets, length=None)
+        entries = kernel.rows * length
+        entry, segment = variable("entry", entries), variable("segment", kernel.rows)
+        kernel = kernel.rewritten(lambda formulas: self._replaced(formulas, {within: entry - kernel.row * length}))
+        offsets = Offsets(segment, segment * length, kernel.rows, entries)
+        return Segments(**vars(kernel), entries=entries, entry=entry, offsets=offsets, length=length)
 
     def _runs(self, kernel: Kernel, anchor: Node) -> Runs:
         entries, dims = anchor.args[0].shape[0], anchor.attr.dims

@@ -26,6 +26,7 @@ class Accumulator:
     mask: Expr
     position: Expr  # what an `argmax` records
     per_column: bool
+    follows: Node | None = None  # the running maximum that this sum is relative to
 
 
 @dataclass(kw_only=True)

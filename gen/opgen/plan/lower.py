@@ -116,7 +116,9 @@ def _lookup(node: Node, position: Position, guard: Expr) -> Lowered:
     rows = []
     for each, size in zip(indices, table.shape, strict=False):
         row = expr.cast((yield each, _broadcast(each, entry), guard), INDEX)
-        rows.append(expr.bounded(row, size) if row.op in ("cast", "pending") else row)
+        # A value from data or from a scalar stays opaque, so that nothing is assumed about it.
+        is_opaque = row.op in ("cast", "pending") or row.on_host
+        rows.append(expr.bounded(row, size) if is_opaque and row is not ZERO else row)
     value = yield table, (*rows, *position[split:]), all_of([guard, found])
     return expr.apply("_poison", found, value)
 

@@ -9,6 +9,7 @@
 | search | entry | `Offsets`; gives the entry's segment |
 | pending | position..., guard | the `Node` of a reduction that has no kernel yet |
 | total | row, or row and column | the `Node` of a reduction that this kernel accumulates |
+| reference | as for total | the `Node` of a maximum; gives its finite value so far |
 """
 
 from collections.abc import Iterable, Sequence

@@ -85,7 +85,8 @@ def _meet_every_entry(kernels: Iterable[Kernel], targets: Sequence[Target], chec
     read_whole = {target.node for target in targets}
     for node in reversed(walk(read_whole)):
         if node in read_whole and not node.is_empty and node.op != "slice":
-            read_whole.update(node.args[1:] if node.op == "lookup" else node.args)
+            has_tail = node.op == "segment" and node.shape[0] is not node.args[2].size
+            read_whole.update(node.args[2 if has_tail else node.op == "lookup" :])
     return all(check in read_whole and check.attr in evaluated for check in checks)
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from opgen.graph.dag import walk
@@ -41,6 +41,7 @@ class _Declared:
     name: str
     type: str
     is_vector: bool
+    followers: list["_Declared"] = field(default_factory=list)  # sums that are relative to this maximum
 
     @property
     def lane(self) -> str:
@@ -48,7 +49,7 @@ class _Declared:
 
 
 def render(op: str, plan: Plan, step: Step, names: Mapping[Node | Expr, str], gated: frozenset[str]) -> Rendered:
-    """A kernel that writes a buffer named in `gated` does nothing while an error is pending."""
+    """The buffers named in `gated` are not written while an error is pending."""
     symbols = Symbols(step.template, plan.labels, plan.checks, plan.is_wide)
     provided: dict[str, Buffer | Expr] = {**step.buffers, **step.sizes}
     for name, value in provided.items():
@@ -59,10 +60,11 @@ def render(op: str, plan: Plan, step: Step, names: Mapping[Node | Expr, str], ga
         loaded = [each.attr for each in on_device(step.work.formulas()) if each.op in ("load", "pack")]
         for buffer in (*loaded, *(store.buffer for store in step.work.stores)):
             symbols.buffer(buffer)
-    holes = _HOLES[step.template](step.work, _Context(symbols, step, names))
-    is_gated = any(buffer.name in gated for buffer in symbols.written)
-    if is_gated:
+    symbols.gated = {buffer for buffer in symbols.written if buffer.name in gated}
+    if is_gated := bool(symbols.gated) and symbols.gated == symbols.written:
+        symbols.gated = set()
         symbols.faults("gate")
+    holes = _HOLES[step.template](step.work, _Context(symbols, step, names))
     code = f"{holes} {symbols.functions}"
     members = symbols.in_packing_order()
     text = (
@@ -75,7 +77,7 @@ def render(op: str, plan: Plan, step: Step, names: Mapping[Node | Expr, str], ga
             members=members,
             functions=[{"name": name, "body": body} for name, body in symbols.functions.items()],
             is_gated=is_gated,
-            uses_faults=is_gated or "faults" in symbols.members,
+            uses_faults="gate" in symbols.members or "faults" in symbols.members,
             uses_math=bool(_MATH.search(code)),
             uses_search="segment_of(" in code,
             **step.settings,
@@ -95,19 +97,32 @@ class _Context:
     def has_lanes(self) -> bool:
         return self.step.settings["VEC"] != 1
 
-    def declare(self, accumulator: Accumulator) -> _Declared:
-        node = accumulator.node
-        kind = node.mode.capitalize().replace("Argm", "ArgM")
-        types = [accumulator.value.dtype, *([node.dtype] if node.mode.startswith("arg") else [])]
-        name = self.symbols.name(node, self.names.get(node, node.mode))
-        return _Declared(name, f"{kind}<{', '.join(map(c_type, types))}>", accumulator.per_column and self.has_lanes)
+    def declare(self, accumulators: Sequence[Accumulator]) -> dict[Node, _Declared]:
+        declared: dict[Node, _Declared] = {}
+        for each in accumulators:
+            node = each.node
+            kind = node.mode.capitalize().replace("Argm", "ArgM")
+            types = [each.value.dtype, *([node.dtype] if node.mode.startswith("arg") else [])]
+            name = self.symbols.name(node, self.names.get(node, node.mode))
+            declared[node] = _Declared(
+                name, f"{kind}<{', '.join(map(c_type, types))}>", each.per_column and self.has_lanes
+            )
+            if each.follows:
+                declared[each.follows].followers.append(declared[node])
+        return declared
 
-    def addition(self, accumulator: Accumulator, to: str, per_lane: bool) -> Effect:
-        formulas = (
-            accumulator.value,
-            *([accumulator.position] if accumulator.node.mode.startswith("arg") else []),
-        )
-        return Effect(f"{to}.add({', '.join(['{}'] * len(formulas))});", formulas, per_lane, accumulator.mask)
+
+def _accumulate(
+    hole: Hole, accumulators: Sequence[Accumulator], per_lane: Callable[[Node], bool], first_line: str = ""
+) -> dict[str, str]:
+    """The code that adds a batch to the accumulators, and then the code for those that follow a maximum."""
+    hole.prepare([part for each in accumulators for part in (each.value, each.mask)])
+    additions: dict[bool, list[Effect]] = {False: [], True: []}
+    for each in accumulators:
+        formulas = (each.value, *([each.position] if each.node.mode.startswith("arg") else []))
+        form = f"{hole.totals[each.node]}.add({', '.join(['{}'] * len(formulas))});"
+        additions[each.follows is not None].append(Effect(form, formulas, per_lane(each.node), each.mask))
+    return {"accumulate": hole.run(additions[False], (), first_line), "follow": hole.run(additions[True], (), "")}
 
 
 def _map(kernel: Map, context: _Context) -> dict[str, Any]:
@@ -124,25 +139,25 @@ def _check(tests: Sequence[Test], context: _Context) -> dict[str, Any]:
 
 
 def _rows(kernel: Rows, context: _Context) -> dict[str, Any]:
-    declared = {each.node: context.declare(each) for each in kernel.accumulators}
+    declared = context.declare(kernel.accumulators)
     totals = {node: each.name for node, each in declared.items()}
     phase_of: dict[Node, int] = {}
     for each in kernel.accumulators:
         earlier = [phase_of[part.attr] for part in walk([each.value, each.mask]) if part.op == "total"]
-        phase_of[each.node] = max(earlier, default=-1) + 1
+        phase_of[each.node] = phase_of[each.follows] if each.follows else max(earlier, default=-1) + 1
 
     def new_hole() -> Hole:
         return Hole(context.symbols, {kernel.row: "row", kernel.column: "column[u]"}, totals)
 
     shared = new_hole()
     hole_for_phase: Callable[[], Hole] = (lambda: shared) if context.step.settings["resident"] else new_hole
-    phases = []
+    phases: list[dict[str, Any]] = []
     for number in range(max(phase_of.values()) + 1):
         own = [each for each in kernel.accumulators if phase_of[each.node] == number]
-        body = hole_for_phase().run([context.addition(a, totals[a.node], context.has_lanes) for a in own], (), "")
-        phases.append({"accumulators": [declared[each.node] for each in own], "body": body})
+        code = _accumulate(hole_for_phase(), own, lambda node: context.has_lanes)
+        phases.append({"accumulators": [declared[each.node] for each in own], **code})
     if stores := [each for each in kernel.stores if each.per_column]:
-        phases.append({"accumulators": [], "body": hole_for_phase().run([], stores, "")})
+        phases.append({"accumulators": [], "accumulate": hole_for_phase().run([], stores, ""), "follow": ""})
     return {
         "phases": phases,
         "per_row": shared.run([], [each for each in kernel.stores if not each.per_column]),
@@ -151,17 +166,16 @@ def _rows(kernel: Rows, context: _Context) -> dict[str, Any]:
 
 def _grouped(kernel: Grouped, context: _Context, row: str, first_line: str) -> dict[str, Any]:
     symbols = context.symbols
-    declared = {each.node: context.declare(each) for each in kernel.accumulators}
+    declared = context.declare(kernel.accumulators)
     totals = {node: f"state.{each.lane}" for node, each in declared.items()}
-    additions = [context.addition(a, totals[a.node], declared[a.node].is_vector) for a in kernel.accumulators]
-    accumulate = Hole(symbols, {kernel.row: row, kernel.column: "column", kernel.entry: "entry[u]"})
+    accumulate = Hole(symbols, {kernel.row: row, kernel.column: "column", kernel.entry: "entry[u]"}, totals)
     hole = Hole(symbols, {kernel.row: "row", kernel.column: "column"}, totals)
     finish = hole.run([], [each for each in kernel.stores if each.per_column])
     if per_row := hole.run([], [each for each in kernel.stores if not each.per_column]):
         finish = f"{finish}\nif (column > 0) return;\n{per_row}".strip()
     return {
         "accumulators": list(declared.values()),
-        "accumulate": accumulate.run(additions, (), first_line),
+        **_accumulate(accumulate, kernel.accumulators, lambda node: declared[node].is_vector, first_line),
         "finish": finish,
         "by_slices": symbols.divisor(context.step.sizes["slices"], "slices"),
     }

@@ -2,12 +2,12 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from opgen import dtypes
 from opgen.dtypes import INDEX
 from opgen.functions import FUNCTIONS
-from opgen.graph.expr import Expr
+from opgen.graph.expr import Expr, terms
 from opgen.render.symbols import c_type
 
 _LOGICAL = {
@@ -51,20 +51,27 @@ def conversion(text: str, source: str, target: str) -> str:
     return f"{c_type(target)}({text})"
 
 
-def arithmetic(expr: Expr, operands: Sequence[str]) -> str:
-    """Index arithmetic and the functions of the table."""
-    if expr.op == "sum":
-        signed = (f"- {text[1:]}" if text[0] == "-" else f"+ {text}" for text in operands[1:])
-        return " ".join([operands[0], *signed])
-    if expr.op == "product":
-        factors = [*map(operand, operands), *([str(abs(expr.attr))] if abs(expr.attr) != 1 else [])]
-        return ("-" if expr.attr < 0 else "") + " * ".join(factors)
-    function, dtype = FUNCTIONS[expr.op], expr.args[-1].dtype
-    form = function.cuda
+def polynomial(expr: Expr, text_of: Callable[[Expr], str]) -> str:
+    summands = terms(expr)
+    # Terms that cancel may each be far larger than an address, and only unsigned overflow is defined.
+    cancels = any(scale < 0 and len(monomial) + (scale < -1) > 1 for monomial, scale in summands.items())
+    text = ""
+    for monomial, scale in summands.items():
+        factors = [operand(text_of(atom)) for atom in monomial] + [str(abs(scale))] * (abs(scale) != 1 or not monomial)
+        if cancels and len(factors) > 1:
+            factors[0] = f"uidx({factors[0]})"
+        text += (" - " if scale < 0 else " + ") + " * ".join(factors)
+    text = text[3:] if text[1] == "+" else f"0{text}"
+    return f"idx({text})" if cancels else text
+
+
+def function(expr: Expr, operands: Sequence[str]) -> str:
+    row, dtype = FUNCTIONS[expr.op], expr.args[-1].dtype
+    form = row.cuda
     if dtype == "bool":
         form = _LOGICAL.get(expr.op, form)
     elif not dtypes.is_float(dtype):
-        form = function.cuda_integer or form
+        form = row.cuda_integer or form
     if re.fullmatch(r"\w+\([^()]*\)", form):
         return form.format(*operands)
     text = form.format(*map(operand, operands))

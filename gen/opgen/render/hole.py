@@ -22,6 +22,7 @@ from opgen.render import expressions
 from opgen.render.symbols import Symbols, c_type
 
 _STAGED = ("load", "pack", "check", "search")
+_ACCUMULATED = ("total", "reference")
 _LONGEST_INLINE = 70
 
 
@@ -50,7 +51,7 @@ class Hole:
         self.totals = totals or {}
         variables = {each: text for each, text in variables.items() if each.op == "var"}
         self.item_variables = frozenset(each for each, text in variables.items() if text.endswith("[u]"))
-        self.outer = _Scope(known={**variables, LANE: "w"})
+        self.outer = _Scope(known={**variables, LANE: "idx(w)" if symbols.is_wide else "w"})
         self.scopes = {"outer": self.outer}
         self.uses: Counter[Expr] = Counter()
 
@@ -71,7 +72,7 @@ class Hole:
 
     def prepare(self, roots: Sequence[Expr], are_used: bool = True) -> None:
         """Emits the memory accesses that `roots` need."""
-        order = walk(roots, stop=lambda each: each.on_host or each in self.outer.known or each.op == "total")
+        order = walk(roots, stop=lambda each: each.on_host or each in self.outer.known or each.op in _ACCUMULATED)
         order = [each for each in order if not each.on_host and each not in self.outer.known]
         self.uses = Counter([*(roots if are_used else ()), *(arg for each in order for arg in each.args)])
         depth: dict[Expr, int] = {}
@@ -85,10 +86,13 @@ class Hole:
 
     def text(self, root: Expr) -> str:
         def is_leaf(each: Expr) -> bool:
-            return each.on_host or each.op == "total" or any(each in s.known for s in self.scopes.values())
+            return each.on_host or each.op in _ACCUMULATED or any(each in s.known for s in self.scopes.values())
 
-        for each in walk([root], stop=is_leaf):
-            if not is_leaf(each):
+        order = walk([root], stop=is_leaf)
+        # A sum writes out its own terms.
+        needed = {root, *(arg for each in order if each.op != "sum" for arg in each.args)}
+        for each in order:
+            if not is_leaf(each) and (each.op != "product" or each in needed):
                 self._define(each)
         return self._known(root)
 
@@ -99,6 +103,8 @@ class Hole:
             return self.symbols.scalar(expr)
         if expr.op == "total":
             return f"{self.totals[expr.attr]}.result"
+        if expr.op == "reference":
+            return f"{self.totals[expr.attr]}.reference()"
         return next(scope.known[expr] for scope in self.scopes.values() if expr in scope.known)
 
     def _varies_by_item(self, expr: Expr) -> bool:
@@ -147,15 +153,12 @@ class Hole:
                 return f"{expressions.operand(dividend)} / {args[1].attr}"
             return f"quotient(idx({dividend}), {self.symbols.divisor(args[1])})"
         if op == "bounded":
-            return self._known(args[0])
+            return f"idx({self.symbols.scalar(args[0], False)})" if args[0].on_host else self._known(args[0])
         if op == "element":
             return f"{self._known(args[0])}[w]"
-        texts = list(map(self._known, args))
-        if op == "sum":
-            texts = [
-                t if a.op in ("product", "const") else expressions.operand(t) for a, t in zip(args, texts, strict=True)
-            ]
-        return expressions.arithmetic(expr, texts)
+        if op in ("sum", "product"):
+            return expressions.polynomial(expr, self._known)
+        return expressions.function(expr, list(map(self._known, args)))
 
     def _stage(self, accesses: Sequence[Expr], per_item: bool) -> None:
         places = {}
@@ -191,6 +194,9 @@ class Hole:
         texts = list(map(self.text, operands))
         wanted = [] if guard is TRUE else [self.text(guard)]
         if expr.op == "check":
+            # An item that is not live reads an element that an in-place update may have changed.
+            if self._varies_by_item(expr):
+                wanted = [" && ".join(["live[u]", *map(expressions.operand, wanted)])]
             arguments = [symbols.faults(), symbols.check_number(expr.attr), *texts, *wanted]
             return f"{place} = check({', '.join(arguments)});"
         buffer = symbols.buffer(expr.attr)
@@ -215,12 +221,17 @@ class Hole:
             else:
                 buffer = self.symbols.buffer(store.buffer)
                 form = f"add_into(&{buffer}[{{}}], {{}});" if store.adds else buffer + "[{}] = {};"
+                form = self._gate(store) + form
                 per_lane = LANE in store.address.variables | store.value.variables
                 effects.append(Effect(form, (store.address, store.value), per_lane))
         self._by_lane([(each.per_lane, partial(self._effect, each)) for each in effects])
         for store, pack in packs.items():
             to = f"{self.symbols.buffer(store.buffer)} + {expressions.operand(self.text(store.address))}"
-            self._innermost().lines.append(f"add_into({to}, {pack});" if store.adds else f"{pack}.store({to});")
+            statement = f"add_into({to}, {pack});" if store.adds else f"{pack}.store({to});"
+            self._innermost().lines.append(self._gate(store) + statement)
+
+    def _gate(self, store: Store) -> str:
+        return f"if (!is_pending({self.symbols.faults('gate')})) " if store.buffer in self.symbols.gated else ""
 
     def _effect(self, effect: Effect) -> str:
         statement = effect.form.format(*map(self.text, effect.formulas))

@@ -22,7 +22,7 @@ _CPP_WORDS = """
     wchar_t while xor xor_eq linux unix warpSize offsetof va_list va_start va_arg va_end va_copy host errno
 """
 # What the holes' own statements use.
-_HOLE_WORDS = "u w faults first_check"
+_HOLE_WORDS = "u w faults gate first_check"
 
 
 @functools.cache
@@ -76,6 +76,7 @@ class Symbols:
         self.names: dict[Hashable, str] = {}
         self.members: dict[Hashable, Member] = {}
         self.written: set[Buffer] = set()
+        self.gated: set[Buffer] = set()  # those whose stores must test for a pending error themselves
         self.functions: dict[str, str] = {}  # bodies by name
 
     def name(self, owner: Hashable, hint: str) -> str:

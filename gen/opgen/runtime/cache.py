@@ -18,7 +18,7 @@ def folder() -> Path:
 
 
 def entries() -> list[Path]:
-    return sorted(folder().glob(f"*{SUFFIX}"))
+    return sorted(folder().glob(f"{'[0-9a-f]' * 64}{SUFFIX}"))
 
 
 def _checksum(key: str, binary: bytes) -> bytes:

@@ -69,6 +69,11 @@ def _allowed_during_capture() -> Iterator[None]:
         _call("cuThreadExchangeStreamCaptureMode", byref(mode))
 
 
+def driver_version() -> tuple[int, int]:
+    major, minor = divmod(_get("cuDriverGetVersion", c_int).value, 1000)
+    return major, minor // 10
+
+
 def device_count() -> int:
     return int(_get("cuDeviceGetCount", c_int).value)
 

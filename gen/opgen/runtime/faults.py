@@ -38,10 +38,10 @@ def _error(number: int, position: int, value: int, low: int, stop: int, given_bi
     through = (
         f", which gives the index {value}" if is_whole and given != value + check.base and abs(value) < 2**61 else ""
     )
-    cause = "out of range" if is_whole else "not a whole number"
+    cause = f"out of range for size {stop}" if is_whole else "not a whole number"
     target = f" of {check.target}" if check.target else ""
     bound = f"valid indices{target} are {first} to {last}" if stop else "there is nothing to index"
-    return IndexError(f"{op}: {subject} is {given!s}{through}, {cause} for size {stop}: {bound}")
+    return IndexError(f"{op}: {subject} is {given!s}{through}, {cause}: {bound}")
 
 
 class Reports:

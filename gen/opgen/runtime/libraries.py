@@ -21,6 +21,7 @@ Allocator = Callable[[], tuple[Any, int]]
 
 class Library(ABC):
     name: str
+    reserves_memory_for_graphs = False
 
     @abstractmethod
     def read(self, array: Any) -> tuple[Any, int, Hashable]:

@@ -13,6 +13,10 @@ if TYPE_CHECKING:
     from opgen.runtime.variant import Variant
 
 
+# A captured graph keeps the address, and nothing says when the graph is gone.
+_scratch_of_graphs: list[Any] = []
+
+
 class Launch(NamedTuple):
     start: Launcher
     pack: Callable[..., bytes]
@@ -29,6 +33,7 @@ class Prepared:
     allocators: list[Allocator]
     scratch: Allocator | None
     scratch_offsets: list[int]
+    pins_scratch: bool
     derive: Callable[[list[Any]], list[Any]] | None
     launches: list[Launch]
     results: Callable[[list[Any]], Sequence[Any]]
@@ -58,7 +63,9 @@ class Prepared:
             arrays.append(array)
             data.append(address)
         if self.scratch:
-            _scratch, address = self.scratch()
+            scratch, address = self.scratch()
+            if self.pins_scratch and reports.is_capturing(stream):
+                _scratch_of_graphs.append(scratch)
             data += [address + offset for offset in self.scratch_offsets]
         waits = self.has_checks and not state.deferring and not reports.is_capturing(stream)
         data += reports.address, reports.address if waits or self.updates else 0

@@ -68,7 +68,8 @@ def is_array(value: Any) -> bool:
 
 
 def _kind_of(value: Any) -> str:
-    return "None" if value is None else "an array" if is_array(value) else f"a {type(value).__name__}"
+    name = "array" if is_array(value) else type(value).__name__
+    return "None" if value is None else f"{'an' if name[0] in 'aeio' else 'a'} {name}"
 
 
 def _scalar(label: str, element: str, value: Any) -> Any:

@@ -105,6 +105,7 @@ class Variant:
             allocators=allocators,
             scratch=library.allocator(like, (scratch_bytes,), "uint8") if offsets else None,
             scratch_offsets=offsets,
+            pins_scratch=not library.reserves_memory_for_graphs,
             derive=self._deriver(signature, leaves) if self.evaluate_derived.symbols else None,
             launches=launches,
             results=_picker([signature.array_slots[r.given] if r.given else next(fresh) for r in results]),

@@ -24,6 +24,7 @@ _EXPECTED = {
     "options": "a list of choices or a scalar type for each name",
     "compute": "formulas as text; start them with `compute: |`",
     "gradients": "a formula for each name",
+    "tests": "`sizes:` and `values:`, with `[lowest, highest]` for each name, and a list `surrogate_gradients:`",
 }
 
 KeyPath = Sequence[str | int]
@@ -68,6 +69,11 @@ class Document:
             column = written.find(line, 0 if is_block else node.start_mark.column)
             starts.append(self._place(number, column) if column >= 0 else self._start(node))
         return tuple(starts)
+
+    def is_folded(self, *path: str | int) -> bool:
+        """Whether a value has several lines, which YAML has joined."""
+        node = self._find(path)[1]
+        return bool(node.style != "|" and node.end_mark.line - node.start_mark.line > (node.style == ">"))
 
     def _find(self, path: KeyPath) -> tuple[Any, Any]:
         """The key and value nodes at the longest prefix of `path` that exists."""

@@ -2,13 +2,13 @@
 
 import ast
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from opgen import dtypes
 from opgen.errors import Problem, did_you_mean
 from opgen.functions import FUNCTIONS
 from opgen.spec import syntax
-from opgen.spec.model import Formula
+from opgen.spec.model import Formula, Literal
 
 REDUCTIONS = ("sum", "mean", "max", "min", "prod", "any", "all", "argmax", "argmin")
 METHODS = ("astype", "reshape", "transpose", *REDUCTIONS)
@@ -21,6 +21,28 @@ CALLABLES = (
     *("fold", "len", "stop_gradient", "reduce"),
 )
 CONSTANTS = {"pi": math.pi, "inf": math.inf, "nan": math.nan} | {name: name for name in dtypes.ALL}
+
+# What people know from other libraries, as formulas write it.
+_SPELLINGS = {
+    "relu": "maximum(0, x)",
+    "pow": "x ** y",
+    "square": "x ** 2",
+    "clamp": "clip(x, low, high)",
+    "cat": "concatenate(arrays, axis)",
+    "dot": "sum(a * b, axis=-1)",
+    "matmul": "sum(a[:, :, None] * b, axis=1)",
+    "norm": "sqrt(sum(x * x, axis=-1))",
+    "var": "mean((x - mean(x, -1, keepdims=True)) ** 2, -1)",
+    "zeros_like": "broadcast_to(0.0, x.shape)",
+    "zeros": "broadcast_to(0.0, shape)",
+    "ones_like": "broadcast_to(1.0, x.shape)",
+    "ones": "broadcast_to(1.0, shape)",
+    "logical_and": "a & b",
+    "logical_or": "a | b",
+    "logical_not": "~a",
+    "float": "x.astype(T)",
+    "int": "x.astype(int64)",
+}
 
 _ALLOWED = (
     *(ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.IfExp, ast.Subscript, ast.Slice),
@@ -42,6 +64,36 @@ def gradient_problems(formula: Formula, names: set[str]) -> Iterator[Problem]:
             yield from checker.expression(result)
         case _:
             yield Problem(formula.line_starts[0], "a gradient ends with an expression, which is its value")
+
+
+def choice_problems(formula: Formula, choices: Mapping[str, tuple[Literal, ...]]) -> Iterator[Problem]:
+    """Comparisons of an option with a word that it can never be."""
+    nodes = [node for statement in formula.statements for node in ast.walk(statement)]
+    assigned = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    for node in nodes:
+        match node:
+            case ast.Compare(ast.Name(name), _, [other]) if name in choices.keys() - assigned:
+                for word in other.elts if isinstance(other, ast.Tuple | ast.List) else [other]:
+                    if (
+                        isinstance(word, ast.Constant)
+                        and isinstance(word.value, str)
+                        and word.value not in choices[name]
+                    ):
+                        hint = did_you_mean(word.value, map(str, choices[name]))
+                        yield Problem(formula.place(word), f"`{name}` is never {word.value!r}{hint}")
+
+
+def _name_hint(name: str, known: set[str]) -> str:
+    if name in REDUCTIONS:
+        return f'; as a mode it needs quotes: "{name}"'
+    seeds = [each for each in known if each.startswith("d") and each[1:] in known]
+    if name.startswith("d") and name[1:] in known and seeds:
+        return f"; the gradient that arrives is `{min(seeds)}`"
+    return did_you_mean(name, (*known, *CONSTANTS, "True", "False", "None"))
+
+
+def _function_hint(name: str, known: Iterable[str]) -> str:
+    return f"; write `{_SPELLINGS[name]}`" if name in _SPELLINGS else did_you_mean(name, known)
 
 
 class _Checker:
@@ -84,7 +136,7 @@ class _Checker:
         match node:
             case ast.Name(name):
                 if name not in self.names and name not in CONSTANTS:
-                    hint = did_you_mean(name, (*self.names, *CONSTANTS, "True", "False", "None"))
+                    hint = _name_hint(name, self.names)
                     yield self.problem(node, f"unknown name `{name}`{hint}")
             case ast.Constant(value):
                 if isinstance(value, bytes | complex) or (isinstance(value, int) and value >= 2**64):
@@ -109,7 +161,7 @@ class _Checker:
         match callee:
             case ast.Name(name):
                 if name not in self.callables:
-                    yield self.problem(callee, f"unknown function `{name}`{did_you_mean(name, self.callables)}")
+                    yield self.problem(callee, f"unknown function `{name}`{_function_hint(name, self.callables)}")
             case ast.Attribute(ast.Name(module), name) if module in {"np", "numpy", "math"} - self.names:
                 yield self.problem(callee, f"write `{name}(...)` without `{module}.`")
             case ast.Attribute(owner, name):

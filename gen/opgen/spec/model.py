@@ -95,6 +95,7 @@ class Spec:
     examples: tuple[Example, ...] = ()
     size_bounds: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     value_bounds: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    surrogate_gradients: frozenset[str] = frozenset()
 
     @property
     def arrays(self) -> dict[str, ArrayType]:

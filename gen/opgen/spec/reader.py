@@ -67,6 +67,7 @@ class _Reader:
             examples=examples,
             size_bounds={name: (low, high) for name, (low, high) in data.tests.sizes.items()},
             value_bounds={name: (low, high) for name, (low, high) in data.tests.values.items()},
+            surrogate_gradients=frozenset(data.tests.surrogate_gradients),
         )
 
     def report(self, place: Place, message: str) -> None:
@@ -187,7 +188,16 @@ class _Reader:
                 self.report(output.place, f"no input tells what `{variable}` is; name a dtype instead")
 
     def formula(self, text: str, *path: str) -> Formula:
-        return syntax.parse(text, self.document.line_starts(text, *path))
+        try:
+            formula = syntax.parse(text, self.document.line_starts(text, *path))
+        except SpecError as error:
+            if not self.document.is_folded(*path):
+                raise
+            advice = f"YAML joins these lines into one; start them with `{path[-1]}: |`"
+            raise SpecError([Problem(self.document.value(*path), advice)]) from error
+        choices = {name: each.type.values for name, each in self.parameters.items() if isinstance(each.type, Choice)}
+        self.problems += formulas.choice_problems(formula, choices)
+        return formula
 
     def read_compute(self, types_are_known: bool) -> Formula | None:
         with self.collecting():
@@ -247,6 +257,8 @@ class _Reader:
         tests = self.data.tests
         self.check_names(dict(tests.sizes), self.names, "tests", "sizes")
         self.check_names(dict(tests.values), {*self.data.inputs, *self.parameters}, "tests", "values")
+        surrogates = dict.fromkeys(tests.surrogate_gradients)
+        self.check_names(surrogates, set(self.data.gradients), "tests", "surrogate_gradients")
         for section, bounds in (("sizes", tests.sizes), ("values", tests.values)):
             for name, (low, high) in bounds.items():
                 if not -math.inf < low <= high < math.inf or (section == "sizes" and low < 0):

@@ -27,6 +27,10 @@ class TestBounds(_Strict):
         {}, description="The lowest and highest value of an array's elements or of a scalar."
     )
 
+    surrogate_gradients: list[str] = Field(
+        [], description="Inputs whose `gradients:` formula is meant to differ from the true gradient."
+    )
+
 
 class SpecFile(_Strict):
     """An opgen operator."""
@@ -54,5 +58,5 @@ class SpecFile(_Strict):
     )
     examples: list[ExampleEntry] = Field([], description="Calls with known results, for `opgen test`.")
     tests: TestBounds = Field(
-        TestBounds(sizes={}, values={}), description="Bounds on the inputs that `opgen test` makes."
+        TestBounds.model_validate({}), description="Bounds on the inputs that `opgen test` makes."
     )

@@ -69,7 +69,7 @@ def _element(name: str, variables: Collection[str]) -> str:
     if name in variables or name in ELEMENTS:
         return name
     if name in SCALARS:
-        raise _Invalid(f"an array needs a sized dtype, such as `{name}32`, or a type variable")
+        raise _Invalid("an array needs a sized dtype, such as `float32` or `int64`, a type variable, or `index`")
     raise _Invalid(f"unknown type `{name}`{did_you_mean(name, (*variables, *ELEMENTS, *SCALARS))}")
 
 

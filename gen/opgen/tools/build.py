@@ -63,7 +63,7 @@ def compile_check(sources: Iterable[Source], archs: Sequence[str], track: Tracke
 def build(specs: Sequence[Spec], folder: Path, archs: Sequence[str], track: Tracker) -> Built:
     name = folder.resolve().name
     if syntax.name_fault(name) or name == "opgen":
-        raise OpgenError(f"the folder's name becomes the package's, and {name!r} cannot be imported; try -o build/ops")
+        raise OpgenError(f"the folder's name becomes the package's, and it cannot be {name!r}; try -o build/ops")
     cases = [(spec, case) for spec in specs for case in package.declared_cases(spec)]
     kernels: dict[PurePosixPath, Source] = {}
     for spec, case in track(cases, len(cases), "Generating"):

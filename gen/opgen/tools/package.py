@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 
+from opgen.graph.arguments import Arguments
 from opgen.program import Program, generate
 from opgen.render.cuda import Source
 from opgen.spec.model import Spec
@@ -20,9 +21,8 @@ def declared_cases(spec: Spec) -> Iterator[Case]:
         yield Case(types, dict(zip(varied, values, strict=True)), samples.usual_optionals(spec))  # type: ignore[arg-type]
 
 
-def programs(spec: Spec, case: Case) -> dict[str, Program]:
+def programs(spec: Spec, arguments: Arguments) -> dict[str, Program]:
     """By name: the plain call, the forward pass of `vjp` if that does more, and the backward pass."""
-    arguments = samples.find_arguments(spec, case)
     found = {"forward": generate(spec, Forward(), arguments)}
     if wrt := samples.differentiable_inputs(spec, arguments):
         saving = generate(spec, Forward(wrt), arguments)
@@ -52,7 +52,7 @@ def kernel_files(spec: Spec, case: Case) -> dict[PurePosixPath, Source]:
     with contextlib.suppress(samples.Refused):
         return {
             folder / f"{name}_{number}_{kernel.step.template}.cu": kernel.source
-            for name, program in programs(spec, case).items()
+            for name, program in programs(spec, samples.find_arguments(spec, case)).items()
             for number, kernel in enumerate(program.kernels, 1)
         }
     return {}

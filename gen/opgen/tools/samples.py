@@ -18,7 +18,7 @@ from opgen.program import tracing
 from opgen.spec.model import ArrayType, Literal, Parameter, ScalarType, Spec
 from opgen.tasks import Forward
 
-ATTEMPTS = 150
+ATTEMPTS = 300
 MOST_CASES = 256
 # Distinct, so that sizes which merely happen to agree show up, and whole vectors in any dtype.
 PLAIN_SIZES = (128, 192, 64, 96, 160, 224, 32, 256)
@@ -86,7 +86,9 @@ class _Draw:
         pool = [*sizes, *_numbers_in(spec)] if attempt > ATTEMPTS // 3 else list(sizes)
         self.pool = itertools.cycle(rng.sample(pool, len(pool)) if attempt else pool)
         self.named: dict[Any, Any] = {}
-        self.rank = rng.choice((0, 1, 1, 2, 2, 3, 4)) if self.strays else (2, 1, 3, 4)[attempt]
+        has_named_axes = any(... in each.dims and len(each.dims) > 1 for each in self.declared_arrays() if each.dims)
+        likeliest = (1, 2, 3, 4) if has_named_axes else (2, 1, 3, 4)
+        self.rank = rng.choice((0, 1, 1, 2, 2, 3, 4)) if self.strays else likeliest[attempt]
         self.common = tuple(next(self.pool) if axis < 2 else rng.choice((2, 3)) for axis in range(self.rank))[::-1]
         self.length = 3 if not self.strays else rng.randint(1, 4)
 
@@ -125,8 +127,10 @@ class _Draw:
         if not self.strays or rng.random() < 0.5:
             return common
         axis = rng.randrange(len(common) or 1)
-        changed = [(*common[:axis], *middle, *common[axis + 1 :]) for middle in ((), (1,), (next(self.pool),))]
-        return rng.choice([*changed, common[:1], common[-1:], common[:-1], (next(self.pool),)])
+        named = [dim for each in self.spec.arrays.values() for dim in each.dims or () if isinstance(dim, str)]
+        other = self.size(rng.choice(named)) if named and rng.random() < 0.7 else next(self.pool)
+        changed = [(*common[:axis], *middle, *common[axis + 1 :]) for middle in ((), (1,), *[(other,)] * 4)]
+        return rng.choice([*changed, common[:1], common[-1:], common[:-1], (other,)])
 
     def scalar(self, parameter: Parameter) -> Any:
         name, rng = parameter.name, self.rng
@@ -194,7 +198,7 @@ def _problem(spec: Spec, case: Case, error: Exception) -> Problem:
     if not isinstance(error, TypeError):
         leaves = leaves_of(vars(error)["arguments"])
         shapes = ", ".join(f"{leaf} {each.shape}" for leaf, each in leaves.items() if isinstance(each, Layout))
-        message += f" (tried {shapes}, among others; if sizes must be special, bound them under `tests: sizes:`)"
+        message += f" (tried {shapes}, among others; special sizes go under `tests: sizes:`, as `N: [8, 8]`)"
     return Problem(place_of(error) or spec.place, message)
 
 

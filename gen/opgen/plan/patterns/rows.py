@@ -21,7 +21,7 @@ def schedule_rows(kernel: Rows, workspace: Workspace) -> list[Step]:
     fewest_lanes = smallest([1, 2, 4], lambda lanes: count < lanes + 1)
     choices = [lanes for lanes in (2**power for power in range(11)) if fewest_lanes <= lanes <= MOST_LANES]
     lanes = smallest(choices, lambda lanes: count < lanes * usual_items + 1)
-    resident = holds(count < lanes * most_items + 1)
+    resident = holds(count < lanes * most_items + 1) and not any(each.follows for each in kernel.accumulators)
     items = usual_items
     if resident:
         items = smallest(

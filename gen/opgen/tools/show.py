@@ -1,0 +1,125 @@
+"""`opgen show`: what opgen makes of a spec, for one call."""
+
+import ast
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from rich.console import RenderableType
+from rich.syntax import Syntax
+from rich.text import Text
+
+from opgen.errors import OpgenError, did_you_mean
+from opgen.graph.arguments import Layout, leaves_of
+from opgen.graph.assumptions import assuming, peek
+from opgen.graph.interpreter import MISUSE
+from opgen.plan.memory import Buffer
+from opgen.program import Program
+from opgen.render.cuda import Rendered
+from opgen.runtime import nvrtc
+from opgen.spec.model import Spec
+from opgen.tools import package, samples
+from opgen.tools.printing import Printer
+
+
+def _literal(text: str) -> Any:
+    try:
+        return ast.literal_eval(text.capitalize() if text in ("true", "false") else text)
+    except (ValueError, SyntaxError):
+        return text
+
+
+def arguments_for(spec: Spec, settings: Sequence[str]) -> dict[str, Any]:
+    """A plain call, changed by settings such as `T=float16`, `mode=max`, `D=64`, `x=8,100` or `bias`."""
+    given: dict[str, Any] = {
+        name: _literal(value) if value else ... for name, _, value in (each.partition("=") for each in settings)
+    }
+    sizes = {dim for each in spec.arrays.values() for dim in each.dims or () if isinstance(dim, str)}
+    known = {*spec.dtypes, *sizes, *(each.name for each in spec.parameters)}
+    allowed = {**spec.dtypes, **spec.choices}
+    for name, value in given.items():
+        if name not in known:
+            raise OpgenError(f"{spec.name} has no dtype, size or argument `{name}`{did_you_mean(name, known)}")
+        if name in allowed and value not in allowed[name]:
+            raise OpgenError(f"{name} must be one of {', '.join(map(str, allowed[name]))}")
+        numbers = value if isinstance(value, tuple) and name in spec.arrays else [value]
+        is_size = name in sizes or name in spec.arrays
+        fits = all(type(each) is int and each >= 0 if is_size else isinstance(each, int | float) for each in numbers)
+        if name not in allowed and not fits and (name in sizes or value not in (..., None)):
+            raise OpgenError(f"{name} takes {'whole numbers' if is_size else 'a number'}, not {value!r}")
+    optional = {name for name in samples.optional_names(spec) if given.get(name) is not None}
+    case = samples.Case(
+        samples.usual_types(spec) | {name: given[name] for name in spec.dtypes if name in given},
+        {name: given[name] for name in spec.choices if name in given},
+        frozenset(optional | samples.usual_optionals(spec) - given.keys()),
+    )
+    bounds = {name: (given[name], given[name]) for name in sizes & given.keys()}
+    arguments = samples.find_arguments(replace(spec, size_bounds={**spec.size_bounds, **bounds}), case)
+    for name in arguments.keys() & given.keys() - spec.choices.keys():
+        value, drawn = given[name], arguments[name]
+        if value is not ... and value is not None:
+            first = drawn[0] if isinstance(drawn, list) else drawn
+            value = (
+                first._replace(shape=value if isinstance(value, tuple) else (value,)) if name in spec.arrays else value
+            )
+            arguments[name] = [value] * len(drawn) if isinstance(drawn, list) else value
+    return arguments
+
+
+def describe_call(spec: Spec, arguments: dict[str, Any]) -> str:
+    def shown(value: Any) -> str:
+        return f"{value.dtype}{list(value.shape)}" if isinstance(value, Layout) else repr(value)
+
+    parts = (f"{leaf}={shown(value)}" for leaf, value in leaves_of(arguments).items() if value is not None)
+    return f"{spec.name}({', '.join(parts)})"
+
+
+def _buffer_names(kernel: Rendered, written: bool) -> str:
+    buffers = (m for m in kernel.members if isinstance(m.value, Buffer) and not m.value.name.startswith("work#"))
+    return ", ".join(member.name for member in buffers if member.type.startswith("const") != written)
+
+
+def _resources(kernel: Rendered, arch: str) -> dict[str, str]:
+    found = re.findall(
+        r"entry function '(\w+)'.*?(\d+) bytes spill stores.*?Used (\d+) registers",
+        nvrtc.resource_report(kernel.source, arch),
+        re.DOTALL,
+    )
+    return {entry: f"; {registers} registers, {spilled} bytes spilled" for entry, spilled, registers in found}
+
+
+def _plan(program: Program, arch: str | None) -> Iterator[str]:
+    with assuming(program.assumptions):
+        for number, kernel in enumerate(program.kernels, 1):
+            access = (
+                f"{verb} {names}" for verb in ("reads", "writes") if (names := _buffer_names(kernel, verb == "writes"))
+            )
+            yield f"  {number}. {kernel.step.template}: {'; '.join(access)}"
+            resources = _resources(kernel, arch) if arch else {}
+            for launch in kernel.step.launches:
+                entry = f"{program.graph.spec.name}_{launch.entry}"
+                yield f"       {entry}: {peek(launch.blocks)} x {launch.threads} threads{resources.get(entry, '')}"
+        yield f"  scratch memory: {sum(map(peek, program.plan.scratch.values()))} bytes"
+
+
+def report(spec: Spec, settings: Sequence[str], arch: str | None, with_cuda: bool) -> Iterator[RenderableType]:
+    try:
+        arguments = arguments_for(spec, settings)
+        programs = package.programs(spec, arguments)
+    except (samples.Refused, *MISUSE) as error:
+        raise OpgenError(str(error)) from None
+    yield Text(describe_call(spec, arguments), "bold")
+    for name, program in programs.items():
+        yield Text(f"\n{name.replace('_saving', ', saving for the gradient').capitalize()}", "bold")
+        yield "\n".join(_plan(program, arch))
+    yield f"\nRegisters are for {arch}." if arch else "\nRegisters and spills need NVRTC; see `opgen doctor`."
+    if backward := programs.get("backward"):
+        yield Text("\nGradient, without reshapes and broadcasts", "bold")
+        results = {f"d{result.name}": result.node for result in backward.goal.results}
+        yield "\n".join(f"  {line}" for line in Printer(backward.graph.labels).lines(results))
+    for name, program in programs.items() if with_cuda else ():
+        for number, kernel in enumerate(program.kernels, 1):
+            yield Text(f"\n// {name}_{number}_{kernel.step.template}.cu, after the shared helpers", "bold")
+            own = kernel.source.text[kernel.source.text.index("struct Kernel {") :]
+            yield Syntax(own, "cuda", background_color="default", word_wrap=True)

@@ -1,0 +1,14 @@
+name: log_softmax
+doc: The logarithm of the softmax along an axis.
+inputs:
+  x: T
+  axis: int = -1
+outputs:
+  y: T
+compute: |
+  top = stop_gradient(max(x, axis, keepdims=True))
+  total = sum(exp(x - top), axis, keepdims=True)
+  y = x - top - log(total)
+examples:
+  - inputs: {x: [1000, 1000]}
+    outputs: {y: [-0.693147, -0.693147]}

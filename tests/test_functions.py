@@ -1,0 +1,55 @@
+"""Every row of the function table: its CUDA, its NumPy function and its derivative."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from opgen import api
+from opgen.functions import FUNCTIONS
+from opgen.spec import reader
+from opgen.testing import compare
+from opgen.testing.calls import Call
+
+PUBLIC = {name: row for name, row in FUNCTIONS.items() if not name.startswith("_") and name != "where"}
+
+
+def call_of(names, dtype, columns):
+    """One op with an output for each function."""
+    kinds = {name: "bool" if FUNCTIONS[name].typing in ("compare", "test") else "T" for name in names}
+    lines = ["name: table", f"dtypes: [{dtype}]", "inputs: {a: T, b: T, c: T}", "outputs:"]
+    lines += [f"  y_{name}: {kind}" for name, kind in kinds.items()] + ["compute: |"]
+    lines += [f"  y_{name} = {name}({', '.join('abc'[: FUNCTIONS[name].arity])})" for name in names]
+    values = {name: np.array(column, dtype) for name, column in zip("abc", columns, strict=True)}
+    return Call(reader.read_text("\n".join(lines), "table.yaml"), values)
+
+
+def outcome_of(call, on):
+    outcome = compare.run(api.function_of(call.spec), call, on, compare.random_seeds(np.random.default_rng(0)))
+    compare.against_oracle(call, outcome)
+    return outcome
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_floats_including_special_values(on, dtype):
+    numbers = [0.0, -0.0, 1, -1, 0.5, 2.5, -3.25, 1e-30, 100, -100, np.inf, -np.inf, np.nan]
+    names = [name for name, row in PUBLIC.items() if row.typing != "bits"]
+    assert outcome_of(
+        call_of(names, dtype, zip(*itertools.product(numbers, numbers, [1, -2]), strict=True)), on
+    ).outputs
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "int64", "uint64"])
+def test_integers_including_the_extremes(on, dtype):
+    limits = np.iinfo(dtype)
+    numbers = sorted({0, 1, 2, 7, 64, limits.max, limits.min, *(n for n in (-1, -7) if limits.min)})
+    names = [name for name, row in PUBLIC.items() if row.typing in ("number", "bits", "compare")]
+    assert outcome_of(call_of(names, dtype, zip(*itertools.product(numbers, numbers, [3]), strict=True)), on).outputs
+
+
+@pytest.mark.parametrize("name", [name for name, row in PUBLIC.items() if any(row.partials)])
+def test_a_derivative_matches_finite_differences(name):
+    rng = np.random.default_rng(1)
+    call = call_of([name], "float64", rng.uniform(0.1, 0.9, (3, 8)))
+    outcome = compare.Outcome({}, {f"y_{name}": rng.standard_normal(8)}, dict.fromkeys("abc"))
+    assert not list(compare.against_differences(call, outcome, rng))

@@ -1,0 +1,37 @@
+"""Any well-typed spec works. OPGEN_RANDOM_SPECS=2000 makes this a long run."""
+
+import os
+
+import numpy as np
+import pytest
+
+from opgen import api
+from opgen.oracle import Oracle
+from opgen.program import tracing
+from opgen.testing import compare
+from random_specs import RandomSpec
+
+FIRST_SEED = int(os.environ.get("OPGEN_FIRST_SEED", "0"))
+SEEDS = range(FIRST_SEED, FIRST_SEED + int(os.environ.get("OPGEN_RANDOM_SPECS", "24")))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_oracle_means_what_numpy_means(seed):
+    drawn = RandomSpec(seed)
+    call = drawn.call("float64")
+    with tracing(call.spec, call.layouts) as graph:
+        for name, source in drawn.outputs.items():
+            value, error = Oracle(call.arrays)(graph.outputs[name])
+            assert value.shape == drawn.values[source].shape, drawn.text()
+            assert (np.abs(value - drawn.values[source]) <= 2 * error).all(), drawn.text()
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_kernels_and_gradients_match_the_oracle(on, seed):
+    drawn, rng = RandomSpec(seed), np.random.default_rng(seed)
+    print(drawn.text())
+    call = drawn.call(("float32", "float16", "float64", "bfloat16")[seed % 4])
+    outcome = compare.run(api.function_of(call.spec), call, on, compare.random_seeds(rng))
+    compare.against_oracle(call, outcome)
+    if seed % 2 == 0:
+        assert not list(compare.against_differences(call, outcome, rng))

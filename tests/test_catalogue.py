@@ -46,8 +46,7 @@ def passes_over(program, buffer):
 @pytest.mark.parametrize("width", [3, 64, 1000, 8192])
 @pytest.mark.parametrize("name", ["softmax", "log_softmax", "logsumexp", "layer_norm", "rms_norm", "add_rms_norm"])
 def test_rows_that_fit_on_chip_are_read_once(name, width):
-    shapes = f"x=500,{width}" + f" residual=500,{width}" * (name == "add_rms_norm")
-    program = forward(name, f"T=float16 {shapes}")
+    program = forward(name, f"T=float16 x=500,{width}")
     assert len(program.kernels) == 1
     assert passes_over(program, "x") == 1
 

@@ -10,7 +10,7 @@ from opgen import dtypes
 from opgen.errors import Place, Problem, SpecError, did_you_mean
 from opgen.spec import formulas, syntax
 from opgen.spec.document import Document
-from opgen.spec.model import ArrayType, Choice, Example, Formula, Literal, Output, Parameter, Spec
+from opgen.spec.model import ArrayType, Choice, Example, Formula, Literal, Output, Parameter, ScalarType, Spec
 from opgen.spec.types import ELEMENTS, SCALARS, Declaration, read_declaration
 
 
@@ -168,7 +168,7 @@ class _Reader:
                 self.report(place, fault)
             with self.collecting():
                 declared = self.declaration("outputs", name, text)
-                result = declared.type
+                result = ArrayType("bool", None) if declared.type == ScalarType("bool") else declared.type
                 if not isinstance(result, ArrayType) or not declared.required:
                     self.report(place, "an output is an array with no default; a single number is `T[()]`")
                     continue

@@ -31,6 +31,7 @@ class Case:
     types: Mapping[str, str]
     choices: Mapping[str, Literal] = field(default_factory=dict)
     given: frozenset[str] = frozenset()
+    fixed: Mapping[str, Any] = field(default_factory=dict)  # named sizes, scalars, and shapes of arrays
 
     def __str__(self) -> str:
         parts = [f"{name}={value}" for name, value in {**self.types, **self.choices}.items()]
@@ -90,7 +91,19 @@ class _Draw:
         likeliest = (1, 2, 3, 4) if has_named_axes else (2, 1, 3, 4)
         self.rank = rng.choice((0, 1, 1, 2, 2, 3, 4)) if self.strays else likeliest[attempt]
         self.common = tuple(next(self.pool) if axis < 2 else rng.choice((2, 3)) for axis in range(self.rank))[::-1]
+        self.named |= case.fixed
+        for name, shape in case.fixed.items():
+            self.adopt(spec.arrays[name].dims if name in spec.arrays else (), shape)
         self.length = 3 if not self.strays else rng.randint(1, 4)
+
+    def adopt(self, dims: Any, shape: tuple[int, ...]) -> None:
+        """Makes the other arrays fit one whose shape is given."""
+        dims = [...] if dims is None else [*dims]
+        if ... in dims:
+            at = dims.index(...)
+            self.common = shape[at : len(shape) - (len(dims) - at - 1)]
+            dims[at : at + 1] = self.common
+        self.named |= dict(zip(dims, shape if dims else (), strict=False))
 
     def arguments(self) -> dict[str, Any]:
         return {each.name: self.value(each) for each in self.spec.parameters}
@@ -115,6 +128,8 @@ class _Draw:
         declared = parameter.type
         assert isinstance(declared, ArrayType)
         dtype = "int64" if declared.is_index else self.case.types.get(declared.element, declared.element)
+        if parameter.name in self.case.fixed:
+            return Layout(dtype, self.case.fixed[parameter.name])
         if declared.dims is None:
             return Layout(dtype, self.free_shape())
         parts = [
@@ -136,6 +151,8 @@ class _Draw:
         name, rng = parameter.name, self.rng
         assert isinstance(parameter.type, ScalarType)
         element = parameter.type.element
+        if name in self.case.fixed:
+            return self.case.fixed[name]
         if name in self.spec.size_bounds or any(name in (each.dims or ()) for each in self.declared_arrays()):
             return self.size(name)
         bounds = self.spec.value_bounds.get(name)

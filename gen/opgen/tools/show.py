@@ -3,7 +3,6 @@
 import ast
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 from rich.console import RenderableType
@@ -49,22 +48,18 @@ def arguments_for(spec: Spec, settings: Sequence[str]) -> dict[str, Any]:
         if name not in allowed and not fits and (name in sizes or value not in (..., None)):
             raise OpgenError(f"{name} takes {'whole numbers' if is_size else 'a number'}, not {value!r}")
     optional = {name for name in samples.optional_names(spec) if given.get(name) is not None}
+    fixed = {
+        name: (value,) if name in spec.arrays and not isinstance(value, tuple) else value
+        for name, value in given.items()
+        if name not in allowed and value not in (..., None)
+    }
     case = samples.Case(
         samples.usual_types(spec) | {name: given[name] for name in spec.dtypes if name in given},
         {name: given[name] for name in spec.choices if name in given},
         frozenset(optional | samples.usual_optionals(spec) - given.keys()),
+        fixed,
     )
-    bounds = {name: (given[name], given[name]) for name in sizes & given.keys()}
-    arguments = samples.find_arguments(replace(spec, size_bounds={**spec.size_bounds, **bounds}), case)
-    for name in arguments.keys() & given.keys() - spec.choices.keys():
-        value, drawn = given[name], arguments[name]
-        if value is not ... and value is not None:
-            first = drawn[0] if isinstance(drawn, list) else drawn
-            value = (
-                first._replace(shape=value if isinstance(value, tuple) else (value,)) if name in spec.arrays else value
-            )
-            arguments[name] = [value] * len(drawn) if isinstance(drawn, list) else value
-    return arguments
+    return samples.find_arguments(spec, case)
 
 
 def describe_call(spec: Spec, arguments: dict[str, Any]) -> str:

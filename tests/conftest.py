@@ -55,3 +55,9 @@ def spec_file(tmp_path):
 def define(spec_file):
     """Loads an op from YAML text."""
     return lambda text: opgen.load(spec_file(text))
+
+
+@pytest.fixture(params=["cpu", "cuda"] if has_gpu() else ["cpu"])
+def device(request):
+    """Each of PyTorch's devices that this machine has."""
+    return request.param

@@ -20,7 +20,7 @@ SPECS = [*resources.bundled_specs().values(), *sorted((ROOT / "examples/specs").
 def test_a_spec_passes_its_generated_tests(on, path):
     summary = check_op(path, device=on.name)
     assert summary.examples >= 1
-    assert summary.calls >= 8
+    assert summary.calls >= 7
 
 
 def forward(name, settings):

@@ -43,8 +43,18 @@ def test_floats_including_special_values(on, dtype):
 def test_integers_including_the_extremes(on, dtype):
     limits = np.iinfo(dtype)
     numbers = sorted({0, 1, 2, 7, 64, limits.max, limits.min, *(n for n in (-1, -7) if limits.min)})
-    names = [name for name, row in PUBLIC.items() if row.typing in ("number", "bits", "compare")]
+    names = [name for name, row in PUBLIC.items() if row.typing in ("number", "bits", "compare") and name != "power"]
     assert outcome_of(call_of(names, dtype, zip(*itertools.product(numbers, numbers, [3]), strict=True)), on).outputs
+
+
+def test_integer_powers(on, define):
+    op = define(
+        "{name: f, inputs: {n: int64, k: int}, outputs: {a: int64, b: float32}, compute: 'a, b = 3 ** n, 2 ** k'}"
+    )
+    a, b = on(op, np.array([0, 5, 41]), -2)
+    assert (a.tolist(), b.tolist()) == ((3 ** np.array([0, 5, 41])).tolist(), 0.25)
+    with pytest.raises(ValueError, match=r"n\[1\] gives the exponent -1"):
+        on(op, np.array([0, -1]), 2)
 
 
 @pytest.mark.parametrize("name", [name for name, row in PUBLIC.items() if any(row.partials)])

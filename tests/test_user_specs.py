@@ -183,6 +183,21 @@ def test_a_step_past_two_to_the_31_elements(on, define):
     assert_equal(on.get(op(x)), [0, 0, 0, 7])
 
 
+@pytest.mark.parametrize("shift", [-7, 0, 1])
+def test_everyday_numpy_spellings(on, define, shift):
+    op = define("""
+        name: f
+        inputs: {x: T, shift: int}
+        outputs: {y: T}
+        compute: |
+          first, second = x.T
+          y = roll(x[:, [1, 0]], shift, 0).clip(0, 9)
+          y -= (first * second)[:, None]
+    """)
+    x = integers(12, (5, 2)).astype(np.float32)
+    assert_equal(on(op, x, shift), np.roll(x[:, [1, 0]], shift, 0).clip(0, 9) - x.prod(1, keepdims=True))
+
+
 def test_integer_scalars_divide_as_in_python(on, define):
     op = define("{name: f, inputs: {x: T, k: int, m: int}, outputs: {y: T}, compute: y = x + (2 * k + 1) // (2 * m)}")
     assert_equal(on(op, f32([0]), 1, -1), [-2])

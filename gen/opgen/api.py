@@ -32,8 +32,10 @@ def shim_entry(spec: str | Spec, *, format: int) -> Op:
 
 def function_of(spec: Spec, module: str = "opgen.loaded") -> Callable[..., Any]:
     """The function that `opgen build` would write for `spec`."""
-    namespace: dict[str, Any] = {"__name__": module, "_SPEC": spec}
+    namespace: dict[str, Any] = {"_SPEC": spec}
     exec(compile(shim(spec, carries_spec=False), f"<shim of {spec.name}>", "exec"), namespace)
+    # Set afterwards: with a `__name__` in its globals, `torch.compile` would look for them in that module.
+    namespace[spec.name].__module__ = module
     return namespace[spec.name]  # type: ignore[no-any-return]
 
 

@@ -55,5 +55,5 @@ class CompileError(OpgenError, RuntimeError):
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A hint to append to a message about `name`, or nothing."""
-    matches = get_close_matches(name, sorted(known), n=1)
+    matches = get_close_matches(name, sorted(known), n=1, cutoff=0.7)
     return f"; did you mean `{matches[0]}`?" if matches else ""

@@ -2,20 +2,23 @@
 
 import collections
 import functools
+import sys
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from opgen import dtypes
 from opgen.errors import did_you_mean
 from opgen.gradient.derive import seed_name
 from opgen.graph.arguments import Layout, Standin, members
-from opgen.runtime.libraries import library_of
+from opgen.runtime.libraries import Route, library_of
 from opgen.runtime.prepared import Prepared
-from opgen.runtime.routine import Routine
+from opgen.runtime.routine import Routine, remembered
+from opgen.runtime.signature import read
 from opgen.spec.model import Spec
-from opgen.tasks import SCALE, Backward, Forward, Task, into_name, out_name
+from opgen.tasks import SCALE, Backward, Forward, Task, into_name, out_name, saved_name
 
+_modules = sys.modules
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -30,6 +33,7 @@ class Op:
         self.is_simple = len(spec.outputs) == 1 and not spec.outputs[0].type.is_list
         self.routine = functools.cache(self._new_routine)
         self.plain = self.routine(Forward(), self.out_names)
+        self.routes: dict[Hashable, Route] = {}
         self.bind: Callable[..., tuple[Any, ...]] = tuple
 
     def _new_routine(self, task: Task, more_names: tuple[str, ...]) -> Routine:
@@ -44,12 +48,39 @@ class Op:
 
     def call(self, *values: Any) -> Any:
         """`values` has one entry for each parameter, and then `out`."""
-        if self.is_simple:
-            return self.plain.run(values)[0][0]
-        results, prepared = self.plain.run(self._with_outs(values))
-        return self._outputs(iter(results), prepared)
+        if (torch := _modules.get("torch")) and torch.compiler.is_dynamo_compiling():
+            from opgen.torch.traced import call_in_graph
 
-    def _with_outs(self, values: Sequence[Any]) -> Sequence[Any]:
+            return self.packed(call_in_graph(self.spec.text, *values))
+        parts: list[Any] = []
+        data: list[Any] = []
+        arrays: list[Any] = []
+        read(values, parts, data, arrays)
+        key = tuple(parts)
+        return (self.routes.get(key) or self._new_route(key, values, arrays))(values, data, arrays)
+
+    def _new_route(self, key: Hashable, values: Sequence[Any], arrays: list[Any]) -> Route:
+        """What calls with this key do. Most go straight to their kernels; a framework may step in between."""
+        ready: Callable[[list[Any], list[Any]], Sequence[Any]] | None = None
+
+        def direct(values: Sequence[Any], data: list[Any], arrays: list[Any]) -> Any:
+            nonlocal ready
+            if ready:
+                return ready(data, arrays)[0]
+            if not self.is_simple:
+                results, prepared = self.plain.run(self.with_outs(values))
+                return self._outputs(iter(results), prepared)
+            prepared = self.plain.find(key, values, data, arrays)
+            ready = None if prepared.find_overlaps else prepared.run
+            return prepared.run(data, arrays)[0]
+
+        library = library_of(type(arrays[0])) if arrays else None
+        return remembered(self.routes, key, library.route(self, values, arrays, direct) if library else direct)
+
+    def packed(self, outputs: Sequence[Any]) -> Any:
+        return outputs[0] if len(self.output_names) == 1 else self.Outputs(*outputs)
+
+    def with_outs(self, values: Sequence[Any]) -> Sequence[Any]:
         *arguments, out = values
         if len(self.out_names) == 1:
             return values
@@ -63,8 +94,7 @@ class Op:
         return value
 
     def _outputs(self, results: Iterator[Any], prepared: Prepared) -> Any:
-        outputs = _regrouped(results, prepared.variant.program.graph.outputs.values())
-        return outputs[0] if len(outputs) == 1 else self.Outputs(*outputs)
+        return self.packed(regrouped(results, prepared.variant.program.graph.outputs.values()))
 
     def default_wrt(self, arguments: Mapping[str, Any]) -> tuple[str, ...]:
         """The floating data arrays that were passed; where there is none, the other data arrays."""
@@ -75,15 +105,15 @@ class Op:
         """The outputs, and by name all that `backward` needs for the gradients of `wrt`."""
         saved = dict(zip(self.names, values, strict=False))
         routine = self.routine(Forward(self.default_wrt(saved) if wrt is None else wrt), self.out_names)
-        values = self._with_outs(values)
+        values = self.with_outs(values)
         results, prepared = routine.run(values)
         program = prepared.variant.program
         needed, inputs = program.goal.needed_later, program.graph.inputs
         for name in inputs:
-            kept = [each if leaf in needed else _standin(each) for leaf, each in _members(name, saved[name])]
+            kept = [each if leaf in needed else standin(each) for leaf, each in _members(name, saved[name])]
             saved[name] = kept if isinstance(inputs[name], list) else kept[0]
         for result, array in zip(program.goal.results, results, strict=True):
-            name = result.name + ".new" * (result.name in program.graph.input_leaves)
+            name = saved_name(program.graph, result.name)
             if name in needed:
                 saved[name] = array
         return self._outputs(iter(results), prepared), saved
@@ -121,7 +151,7 @@ class Op:
         )
         results, prepared = self.routine(Backward(wanted), names).run(values)
         inputs = prepared.variant.program.graph.inputs
-        return dict(zip(wanted, _regrouped(iter(results), map(inputs.get, wanted)), strict=True))
+        return dict(zip(wanted, regrouped(iter(results), map(inputs.get, wanted)), strict=True))
 
     def _arguments(self, saved: Mapping[str, Any]) -> dict[str, Any]:
         for parameter in self.spec.parameters:
@@ -152,11 +182,11 @@ def _members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     return members(name, list(value) if type(value) is tuple else value)
 
 
-def _regrouped(flat: Iterator[Any], likes: Iterable[Any]) -> list[Any]:
+def regrouped(flat: Iterator[Any], likes: Iterable[Any]) -> list[Any]:
     return [[next(flat) for _ in like] if isinstance(like, list) else next(flat) for like in likes]
 
 
-def _standin(array: Any) -> Standin:
+def standin(array: Any) -> Standin:
     if isinstance(array, Layout):
         return Standin(array.dtype, array.shape)
     library = library_of(type(array))
@@ -167,4 +197,4 @@ def _standin(array: Any) -> Standin:
 def _first_dtype(value: Any) -> str:
     """Nothing for a value that is no array; running the op says what is wrong with it."""
     first = next((member for _, member in _members("", value)), None)
-    return _standin(first).dtype if isinstance(first, Layout) or library_of(type(first)) else ""
+    return standin(first).dtype if isinstance(first, Layout) or library_of(type(first)) else ""

@@ -29,13 +29,13 @@ class Program:
 
 
 def buffer_name(result: Result) -> str:
-    return result.given or f"{result.name}#result"
+    return result.given or f"{'d' * result.is_gradient}{result.name}#result"
 
 
 @contextlib.contextmanager
-def tracing(spec: Spec, arguments: Arguments) -> Iterator[Graph]:
+def tracing(spec: Spec, arguments: Arguments, example: Arguments | None = None) -> Iterator[Graph]:
     """The graph for a call, with its assumptions in force. Errors come out naming the op."""
-    with assuming(Assumptions(leaves_of(arguments))):
+    with assuming(Assumptions(leaves_of(arguments), example and leaves_of(example))):
         try:
             yield trace(spec, arguments)
         except MISUSE as error:

@@ -1,7 +1,7 @@
 """The things that an op can be asked to compute, each as nodes of its graph."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Protocol
 
 from opgen import dtypes
@@ -11,7 +11,7 @@ from opgen.graph.arguments import Layout, Source, Standin, members
 from opgen.graph.assumptions import current
 from opgen.graph.dag import walk
 from opgen.graph.expr import Expr
-from opgen.graph.node import Node, shown
+from opgen.graph.node import REDUCING, Node, shown
 from opgen.graph.trace import Graph, shape_of
 
 # Arguments besides the spec's own have a colon in their names, which no spec can use.
@@ -40,6 +40,7 @@ class Result:
     given: str | None = None  # the argument leaf that receives it, or else it is allocated
     updates: bool = False  # whether `given` holds something that a refused call must keep
     adds: bool = False
+    is_gradient: bool = False
 
 
 @dataclass
@@ -48,7 +49,8 @@ class Goal:
     # Nodes that arrive in memory, by the argument leaf that holds them.
     arriving: dict[Node, str]
     # What the backward pass will read: input leaves, and names of results.
-    needed_later: frozenset[str] = field(default_factory=frozenset)
+    needed_later: frozenset[str] = frozenset()
+    is_trusted: bool = False  # whether the indices are known to be checked, so that failures go unreported
 
 
 class Task(Protocol):
@@ -97,36 +99,53 @@ def differentiable_outputs(graph: Graph, wanted: Iterable[str]) -> dict[str, Nod
     }
 
 
+def read_by_backward(graph: Graph, wrt: Iterable[str], at_hand: Container[str] | None = None) -> dict[str, Node]:
+    """By name, what the gradients of `wrt` read: inputs, and such results of the forward pass as are `at_hand`."""
+    wanted = _input_leaves(graph, wrt)
+    seeds = {leaf: derive.seed_of(leaf, node) for leaf, node in differentiable_outputs(graph, wanted).items()}
+    kept = {node: name for name, node in derive.keepable(graph).items() if at_hand is None or name in at_hand}
+    names = {node: name for node, name in kept.items() if node.op != "fill"} | _arriving_inputs(graph)
+    read = walk(derive.gradients(graph, seeds, wanted).values(), names.__contains__)
+    return {names[node]: node for node in read if node in names}
+
+
+def saved_name(graph: Graph, result: str) -> str:
+    """The name under which the backward pass finds one of the forward pass's results."""
+    return result + ".new" * (result in graph.input_leaves)
+
+
 @dataclass(frozen=True)
 class Forward:
     """The outputs, and what the backward pass needs for the gradients of `wrt`."""
 
     wrt: tuple[str, ...] = ()
+    functional: bool = False  # whether outputs that update an input get arrays of their own instead
 
     def goal(self, graph: Graph) -> Goal:
         results = []
         for output in graph.spec.outputs:
             _check_length(out_name(output.name), graph.outputs[output.name])
+            updates = output.in_place and not self.functional
             for leaf, node in members(output.name, graph.outputs[output.name]):
                 if _layout(out_name(leaf)) is not None:
                     _expect(out_name(leaf), node, [node.dtype])
                     results.append(Result(leaf, node, node.dtype, out_name(leaf)))
                 else:
-                    results.append(Result(leaf, node, node.dtype, leaf if output.in_place else None, output.in_place))
-        goal = Goal(results, _arriving_inputs(graph))
-        if self.wrt:
-            self._add_what_backward_needs(graph, goal)
-        return goal
+                    results.append(Result(leaf, node, node.dtype, leaf if updates else None, updates))
+        read = read_by_backward(graph, self.wrt) if self.wrt else {}
+        results += [Result(name, node, node.dtype) for name, node in read.items() if node.op not in ("input", "stored")]
+        return Goal(results, _arriving_inputs(graph), frozenset(read))
 
-    def _add_what_backward_needs(self, graph: Graph, goal: Goal) -> None:
-        wanted = _input_leaves(graph, self.wrt)
-        seeds = {leaf: derive.seed_of(leaf, node) for leaf, node in differentiable_outputs(graph, wanted).items()}
-        names = {node: name for name, node in derive.keepable(graph).items() if node.op != "fill"} | goal.arriving
-        read = [
-            node for node in walk(derive.gradients(graph, seeds, wanted).values(), names.__contains__) if node in names
-        ]
-        goal.needed_later = frozenset(names[node] for node in read)
-        goal.results += [Result(names[node], node, node.dtype) for node in read if node.op not in ("input", "stored")]
+
+def _seeds(results: Mapping[str, Node], order: int, arriving: dict[Node, str]) -> dict[str, Node]:
+    """The gradients that were passed for `results`, which join `arriving`."""
+    seeds = {}
+    for leaf, node in results.items():
+        if _layout(name := derive.seed_name(leaf, order)) is not None:
+            _expect(name, node, [node.dtype])
+            seeds[leaf] = derive.seed_of(leaf, node, order)
+            arriving[seeds[leaf]] = name
+    return seeds
 
 
 @dataclass(frozen=True)
@@ -134,6 +153,7 @@ class Backward:
     """The gradients of `wrt`. Whatever the forward pass did not hand over is computed again."""
 
     wrt: tuple[str, ...]
+    is_trusted: bool = False
 
     def goal(self, graph: Graph) -> Goal:
         wanted = _input_leaves(graph, self.wrt)
@@ -144,20 +164,23 @@ class Backward:
                 arriving[node] = name
         for name, value in graph.outputs.items():
             _check_length(derive.seed_name(name), value)
-        seeds = {}
-        for leaf, node in differentiable_outputs(graph, wanted).items():
-            if _layout(name := derive.seed_name(leaf)) is not None:
-                _expect(name, node, [node.dtype])
-                seeds[leaf] = derive.seed_of(leaf, node)
-                arriving[seeds[leaf]] = name
+        # Under a higher derivative, the saved reductions have gradients of their own.
+        reductions = {name: node for node, name in arriving.items() if node.op in REDUCING}
+        seeds = _seeds(differentiable_outputs(graph, wanted), 1, arriving)
+        gradients = derive.gradients(graph, seeds, wanted)
+        if more := [(reductions[name], seed) for name, seed in _seeds(reductions, 1, arriving).items()]:
+            added = derive.derived(more, [graph.input_leaves[leaf] for leaf in wanted])
+            gradients = {
+                leaf: elementwise.on_arrays("add", gradients[leaf], added[graph.input_leaves[leaf]]) for leaf in wanted
+            }
         for name in self.wrt:
             if name in graph.inputs:
                 _check_length(into_name(name), graph.inputs[name])
-        results = [self._result(graph, *pair) for pair in derive.gradients(graph, seeds, wanted).items()]
+        results = [self._result(graph, *pair) for pair in gradients.items()]
         for node in walk([result.node for result in results], arriving.__contains__):
             if node.op == "input" and node not in arriving:
                 raise ValueError(f"these gradients need {node.attr.name}, which was not saved")
-        return Goal(results, arriving)
+        return Goal(results, arriving, is_trusted=self.is_trusted)
 
     def _result(self, graph: Graph, leaf: str, gradient: Node) -> Result:
         dtype = graph.input_leaves[leaf].dtype
@@ -168,6 +191,29 @@ class Backward:
                 "multiply", gradient, Expr.make("scalar", (), "float64", Source(SCALE, "value"))
             )
         if (layout := _layout(into_name(leaf))) is None:
-            return Result(leaf, gradient, dtype)
+            return Result(leaf, gradient, dtype, is_gradient=True)
         _expect(into_name(leaf), gradient, [dtype, "float32" if dtype in dtypes.HALVES else dtype])
         return Result(leaf, gradient, layout.dtype, into_name(leaf), updates=True, adds=True)
+
+
+@dataclass(frozen=True)
+class Higher:
+    """The gradients of a backward pass's own arguments `wrt`, which makes a derivative of the next order."""
+
+    base: "Backward | Higher"
+    wrt: tuple[str, ...]
+
+    @property
+    def order(self) -> int:
+        return self.base.order + 1 if isinstance(self.base, Higher) else 2
+
+    def goal(self, graph: Graph) -> Goal:
+        base = self.base.goal(graph)
+        if any(node.op in REDUCING and node.mode == "prod" for node in walk(graph.output_leaves.values())):
+            raise NotImplementedError(f"{graph.spec.name}: the reduction `prod` has no second derivative")
+        results = {result.name: elementwise.cast(result.node, result.dtype) for result in base.results}
+        arguments = {leaf: node for node, leaf in base.arriving.items()}
+        pairs = [(results[leaf], seed) for leaf, seed in _seeds(results, self.order, base.arriving).items()]
+        found = derive.derived(pairs, [arguments[leaf] for leaf in self.wrt], base.arriving)
+        gradients = [Result(leaf, found[arguments[leaf]], arguments[leaf].dtype) for leaf in self.wrt]
+        return Goal(gradients, base.arriving, is_trusted=base.is_trusted)

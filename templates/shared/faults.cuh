@@ -11,6 +11,7 @@ DEVICE bool is_pending(const Faults* faults) { return faults && faults->earliest
 
 // Of all failures the earliest is kept, so that the message does not depend on timing.
 __device__ __noinline__ void report(Faults* faults, i64 number, i64 position, i64 value, i64 low, i64 stop, i64 given) {
+  if (!faults) return;
   const u64 rank = ~(u64(number) << 40 | u64(position));
   volatile u64* earliest = &faults->earliest;
   if (*earliest >= rank || atomicMax(&faults->earliest, rank) >= rank) return;

@@ -1,6 +1,6 @@
 """Reverse-mode differentiation of a graph, and the spec's own `gradients:` on top of it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 from opgen import dtypes
@@ -19,10 +19,15 @@ def accumulating_dtype(dtype: str) -> str:
     return widened(dtype) if dtypes.is_float(dtype) else "int64"
 
 
-def derived(seeds: Iterable[tuple[Node, Node]], wanted: Iterable[Node]) -> dict[Node, Node]:
-    """The gradient of each of `wanted`, given pairs of a node and its gradient."""
+def derived(
+    seeds: Iterable[tuple[Node, Node]], wanted: Iterable[Node], independent: Container[Node] = ()
+) -> dict[Node, Node]:
+    """The gradient of each of `wanted`, given pairs of a node and its gradient.
+
+    Nodes in `independent` count as inputs, whatever they were computed from.
+    """
     seeds, wanted = list(seeds), list(wanted)
-    order = walk([node for node, _ in seeds])
+    order = [node for node in walk([node for node, _ in seeds], independent.__contains__) if node not in independent]
     active = set(wanted)
     for node in order:
         if not node.is_empty and any(node.args[at] in active for at in rules.differentiable_operands(node)):
@@ -40,13 +45,13 @@ def derived(seeds: Iterable[tuple[Node, Node]], wanted: Iterable[Node]) -> dict[
     return {node: views.broadcast_to(merged((nothing | arriving)[node]).zeroed, node.shape) for node in wanted}
 
 
-def seed_name(leaf: str) -> str:
-    """The leaf that holds an output's gradient; no spec can name an input so."""
-    return f"d:{leaf}"
+def seed_name(leaf: str, order: int = 1) -> str:
+    """The leaf that holds a result's gradient; no spec can name an input so."""
+    return f"{'d' * order}:{leaf}"
 
 
-def seed_of(leaf: str, output: Node) -> Node:
-    return Node.make("input", (), output.shape, output.dtype, Input(seed_name(leaf)))
+def seed_of(leaf: str, output: Node, order: int = 1) -> Node:
+    return Node.make("input", (), output.shape, output.dtype, Input(seed_name(leaf, order)))
 
 
 def stored(leaf: str, output: Node) -> Node:

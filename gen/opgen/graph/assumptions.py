@@ -17,8 +17,10 @@ from opgen.graph.expr import ONE, ZERO, Expr, apply, index
 
 
 class Assumptions:
-    def __init__(self, leaves: Mapping[str, Any]) -> None:
+    def __init__(self, leaves: Mapping[str, Any], example: Mapping[str, Any] | None = None) -> None:
+        """Where `leaves` holds a framework's symbolic sizes, `example` holds numbers for them."""
         self.leaves = leaves
+        self.example = example
         self.working_float = "float32"
         self.guards: dict[Expr, bool] = {}
         # Conditions on floats, which every call must test: they are not part of a call's class.
@@ -64,6 +66,15 @@ def holds(condition: Expr) -> bool:
     return guards[condition]
 
 
+def likely(condition: Expr) -> bool:
+    """`holds`, for a choice that no caller can see: on a framework's symbolic sizes it adds no constraint."""
+    example = current().example
+    if example is None:
+        return holds(condition)
+    evaluator = Evaluator([condition])
+    return bool(evaluator([symbol.attr.read(example) for symbol in evaluator.symbols])[0])
+
+
 def depends_on_floats(expr: Expr) -> bool:
     return any(each.op == "scalar" and each.dtype == "float64" for each in walk([expr]))
 
@@ -107,7 +118,7 @@ def smallest(choices: list[int], suffices: Callable[[int], Expr]) -> int:
 def settled(size: Expr) -> Expr:
     """`size` as shapes hold it: 0 and 1 are constants, and anything else is a single product."""
     for special in (ZERO, ONE):
-        if equal(size, special):
+        if likely(apply("equal", size, special)) and equal(size, special):
             return special
     factors = size.args if size.op == "product" and size.attr > 0 else (size,)
     if all(factor.op in ("size", "extent", "const") for factor in factors):

@@ -6,7 +6,7 @@ from typing import Any
 
 from opgen import dtypes
 from opgen.errors import did_you_mean
-from opgen.graph import assumptions, elementwise, lookups, reductions, views
+from opgen.graph import assumptions, elementwise, expr, lookups, reductions, views
 from opgen.graph.elementwise import Operand, as_array, host
 from opgen.graph.expr import ONE, ZERO, Expr
 from opgen.graph.node import Node, iota, shown
@@ -106,8 +106,23 @@ def member_by_member(function: Callable[..., Any], *operands: Any) -> Any:
     ]
 
 
+def _power(base: Operand, exponent: Operand) -> Operand:
+    """As in Python, a negative power of a whole number is a float; as in NumPy, of an integer array an error."""
+    if dtypes.is_float(elementwise.common_dtype([base, exponent])):
+        return elementwise.call("power", base, exponent)
+    if isinstance(exponent, Node):
+        return elementwise.call("_poison", lookups.valid_exponents(exponent), elementwise.call("power", base, exponent))
+    is_negative = expr.cast(host(exponent), dtypes.INDEX) < 0
+    if isinstance(base, Node):
+        assumptions.require(expr.apply("invert", is_negative), "integers have no negative powers; use `.astype(T)`")
+    elif assumptions.depends_on_floats(is_negative) or assumptions.holds(is_negative):
+        base = elementwise.call("multiply", base, 1.0)
+    return elementwise.call("power", base, exponent)
+
+
 def function(name: str, *operands: Any) -> Any:
-    return member_by_member(lambda *each: elementwise.call(name, *map(operand, each)), *operands)
+    call = _power if name == "power" else functools.partial(elementwise.call, name)
+    return member_by_member(lambda *each: call(*map(operand, each)), *operands)
 
 
 def astype(x: Any, dtype: Any) -> Any:
@@ -149,6 +164,16 @@ def squeeze(x: Any, axis: Any) -> Node:
     return views.checked_reshape(array(x), [each for at, each in enumerate(array(x).shape) if at not in dropped])
 
 
+def roll(x: Any, shift: Any, axis: Any) -> Node:
+    along = _axis(axis, array(x).ndim)
+    if (length := array(x).shape[along]) is ZERO:
+        return array(x)
+    cut = integer(function("mod", function("negative", integer(shift)), length))
+    return views.concatenate(
+        [views.sliced(array(x), along, cut, None), views.sliced(array(x), along, None, cut)], along
+    )
+
+
 def broadcast_to(x: Any, shape: Any) -> Node:
     return views.broadcast_to(array(x), tuple(map(size, _several(shape))))
 
@@ -184,7 +209,7 @@ def take_along_axis(x: Any, indices: Any, axis: Any = -1) -> Node:
 def reduce(x: Any, mode: Any, axis: Any = None, *, keepdims: Any = False, where: Any = True) -> Node:
     if isinstance(x, list):
         raise TypeError(f"to combine the members of a list, write `fold(xs, {mode!r})`")
-    if isinstance(axis, Node | float):
+    if isinstance(axis, Node | float) or (axis is not None and not isinstance(x, Node)):
         raise TypeError("the second argument is an axis; `maximum` and `minimum` compare two values")
     return reductions.reduce(array(x), mode, _axes(axis, array(x).ndim), flag(keepdims), array(where))
 
@@ -234,7 +259,7 @@ BUILTINS: dict[str, Callable[..., Any]] = {
         each.__name__: each
         for each in (
             *(astype, stop_gradient, reshape, transpose, moveaxis, expand_dims, squeeze, broadcast_to),
-            *(arange, concatenate, stack, take, take_along_axis),
+            *(arange, concatenate, stack, roll, take, take_along_axis),
             *(reduce, segment_reduce, scatter_reduce, segment_ids, fold),
         )
     },

@@ -30,7 +30,11 @@ _PYTHON: dict[str, Callable[..., Any]] = {
     "bitwise_and": operator.and_,
     "bitwise_or": operator.or_,
 }
-_INDEX_ONLY: dict[str, Callable[..., Any]] = {"maximum": max, "minimum": min}
+_INDEX_ONLY: dict[str, Callable[..., Any]] = {
+    "maximum": max,
+    "minimum": min,
+    "mod": lambda a, b: a % b if b != 0 else 0,
+}
 
 
 def _step(expr: Expr) -> Callable[..., Any]:

@@ -80,6 +80,8 @@ class Interpreter:
         match node:
             case ast.Assign([target], value):
                 return self.assign(target, self.value(value))
+            case ast.AugAssign(target, operator, value):
+                return self.assign(target, _plain(self.binary(operator, self.value(target), self.value(value))))
             case ast.Assert(test, message):
                 return self.check(self.value(test), self.value(message) if message else f"needs {ast.unparse(test)}")
             case ast.Expr(value):
@@ -127,6 +129,10 @@ class Interpreter:
 
     def assign(self, target: ast.expr, value: Any) -> None:
         if isinstance(target, ast.Tuple):
+            if isinstance(value, Node):
+                if not assumptions.equal(builtins.length(value), len(target.elts)):
+                    raise ValueError(f"cannot assign {builtins.describe(value)} to {len(target.elts)} names")
+                value = [self.subscript(value, at) for at in range(len(target.elts))]
             if len(_sequence(value)) != len(target.elts):
                 raise ValueError(f"cannot assign {len(value)} values to {len(target.elts)} names")
             for each, member in zip(target.elts, value, strict=True):
@@ -238,6 +244,8 @@ def _sequence(value: Any) -> list[Any]:
 def _item(item: Any) -> lookups.Subscript:
     if item is None or item is ... or isinstance(item, Node):
         return item
+    if isinstance(item, list):
+        return builtins.stack(item)
     if isinstance(item, slice):
         start, stop = (None if end is None else integer(end) for end in (item.start, item.stop))
         return slice(start, stop, 1 if item.step is None else builtins.fixed(item.step))

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from types import EllipsisType
+from typing import Any
 
 from opgen import dtypes
 from opgen.functions import FUNCTIONS
 from opgen.graph import expr, views
-from opgen.graph.assumptions import equal, holds, peek
+from opgen.graph.assumptions import equal, holds, likely, peek
 from opgen.graph.dag import walk
 from opgen.graph.elementwise import both, cast, on_arrays, where
 from opgen.graph.expr import ONE, ZERO, Expr
@@ -47,7 +48,7 @@ def name_of(table: Node) -> str:
     return table.attr.name if table.op == "input" else ""
 
 
-def _check(value: Node, low: Node, stop: Node, kind: str, target: str = "") -> Node:
+def _check(value: Node, low: Node, stop: Node, kind: Any, target: str = "") -> Node:
     """A check whose message quotes the caller's own value, where one input alone is its source."""
 
     def breaks_position(node: Node) -> bool:
@@ -58,7 +59,8 @@ def _check(value: Node, low: Node, stop: Node, kind: str, target: str = "") -> N
     given, name, base = value, None, 0
     if len(sources) == 1:
         given, name, base = sources[0], sources[0].attr.name, sources[0].attr.base or 0
-    about = Check("index" if kind == "index" else "offsets", name, given.ndim, base, given.dtype, target)
+    origins = " and ".join(node.attr.name for node in walk([value]) if node.op == "input")
+    about = Check(kind, name, given.ndim, base, given.dtype, target, origins)
     return Node.make("check", (value, low, stop, views.reshape(given, value.shape)), value.shape, "bool", about)
 
 
@@ -67,11 +69,17 @@ def in_range(indices: Node, size: Expr, target: str) -> Node:
     source = _without_reshapes(indices)
     if indices.is_empty:
         return ALWAYS
-    if source.op == "iota" and holds(size >= source.size):
+    if source.op == "iota" and likely(size >= source.size):
         return ALWAYS
-    if source.op == "segment_ids" and size is not ZERO and holds(size >= source.args[0].size):
+    if source.op == "segment_ids" and size is not ZERO and likely(size >= source.args[0].size):
         return ALWAYS
     return _check(indices, full(0, "int64"), cast(size, "int64"), "index", target)
+
+
+def valid_exponents(exponents: Node) -> Node:
+    if exponents.is_empty or exponents.dtype[0] != "i":
+        return ALWAYS
+    return _check(cast(exponents, "int64"), full(0, "int64"), full(2**63 - 1, "int64"), "exponent")
 
 
 def valid_offsets(offsets: Node, entries: Expr) -> Node:

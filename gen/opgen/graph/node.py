@@ -52,12 +52,13 @@ class Scatter(NamedTuple):
 class Check(NamedTuple):
     """What an error message says about a failed check."""
 
-    kind: Literal["index", "offsets"]
+    kind: Literal["index", "offsets", "exponent"]
     name: str | None  # the input that the value comes from, if there is just one
     ndim: int
     base: int
     given_dtype: str
     target: str = ""
+    sources: str = ""  # otherwise, the inputs that it is computed from
 
 
 class Node(Interned):

@@ -11,7 +11,7 @@ import numpy as np
 
 from opgen import dtypes
 from opgen.graph import expr, lookups, views
-from opgen.graph.assumptions import current, holds, settled
+from opgen.graph.assumptions import current, likely, settled
 from opgen.graph.elementwise import both, cast, on_arrays, where, widened
 from opgen.graph.expr import ONE, ZERO, Expr
 from opgen.graph.node import ALWAYS, Node, Scatter, Shape, full, shown
@@ -31,7 +31,7 @@ def identity(mode: str, dtype: str) -> Any:
 
 
 def counter_dtype(entries: Expr) -> str:
-    return "int32" if holds(entries < 2**31) else "int64"
+    return "int32" if likely(entries < 2**31) else "int64"
 
 
 def primitive(op: str, args: Sequence[Node], shape: Shape, attr: str | Scatter) -> Node:

@@ -159,7 +159,10 @@ class _Tracer:
         try:
             value = self.graph.names[output.name]
             if isinstance(value, list) != output.type.is_list:
-                raise TypeError(f"{output.name} is {builtins.describe(value)}, but is declared {output.written}")
+                advice = "; `stack([...])` makes an array of a list" * isinstance(value, list)
+                raise TypeError(
+                    f"{output.name} is {builtins.describe(value)}, but is declared {output.written}{advice}"
+                )
             results = [self.result(output, leaf, member) for leaf, member in members(output.name, value)]
             self.graph.outputs[output.name] = results if output.type.is_list else results[0]
             if output.in_place and leaves_of({output.name: value}).keys() - self.graph.input_leaves.keys():

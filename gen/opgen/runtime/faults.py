@@ -28,7 +28,10 @@ def _error(number: int, position: int, value: int, low: int, stop: int, given_bi
     if dtypes.is_float(check.given_dtype):
         given = dtypes.convert(struct.unpack("d", struct.pack("q", given_bits))[0], check.given_dtype)[()]
     where = {0: "", 1: f"[{position}]"}.get(check.ndim, f".flat[{position}]")
-    subject = f"{check.name}{where}" if check.name else f"the computed {check.kind} at position {position}"
+    origin = f" (from {check.sources})" if check.sources else ""
+    subject = f"{check.name}{where}" if check.name else f"the computed {check.kind} at position {position}{origin}"
+    if check.kind == "exponent":
+        return ValueError(f"{op}: {subject} gives the exponent {value}, but integers have no negative powers")
     first, last = low + check.base, stop - 1 + check.base
     if check.kind == "offsets":
         allowed = f"must be {first}" if first == last else f"must be between {first} and {last}"

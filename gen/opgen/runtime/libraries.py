@@ -17,11 +17,16 @@ from opgen.runtime.host import host_runtime
 
 # Gives a new array and its address.
 Allocator = Callable[[], tuple[Any, int]]
+Picker = Callable[[list[Any]], Sequence[Any]]
+# Takes a call's values, with the data and arrays that were read from them, and gives what the call returns.
+Route = Callable[[Sequence[Any], list[Any], list[Any]], Any]
 
 
 class Library(ABC):
-    name: str
     reserves_memory_for_graphs = False
+
+    def name(self, array: Any) -> str:
+        return type(self).__name__.strip("_")
 
     @abstractmethod
     def read(self, array: Any) -> tuple[Any, int, Hashable]:
@@ -48,6 +53,14 @@ class Library(ABC):
     def is_writable(self, array: Any) -> bool:
         return True
 
+    def finisher(self, like: Any, pick: Picker, written: Sequence[int]) -> Picker:
+        """`pick` takes a call's results from its arrays, of which the caller's at `written` were changed."""
+        return pick
+
+    def route(self, op: Any, values: Sequence[Any], arrays: Sequence[Any], direct: Route) -> Route:
+        """What a plain call of `op` does, for arrays with the same key as these."""
+        return direct
+
 
 @functools.cache
 def _dtype_name(dtype: Any) -> str:
@@ -72,8 +85,6 @@ def _strided_layout(array: Any, address: int) -> Layout:
 
 
 class _NumPy(Library):
-    name = "NumPy"
-
     def read(self, array: Any) -> tuple[Any, int, Hashable]:
         if not (array.flags.aligned and array.dtype.isnative):
             array = np.array(array, array.dtype.newbyteorder("="))
@@ -101,8 +112,6 @@ class _NumPy(Library):
 
 
 class _CuPy(Library):
-    name = "CuPy"
-
     def __init__(self) -> None:
         self.cupy = importlib.import_module("cupy")
 
@@ -131,12 +140,16 @@ class _CuPy(Library):
         return lambda: current(device).ptr
 
 
-_BY_CLASS: dict[str, Callable[[], Library]] = {
-    "numpy.ndarray": functools.cache(_NumPy),
-    "cupy.ndarray": functools.cache(_CuPy),
+@functools.cache
+def _imported(module: str, name: str) -> Library:
+    return getattr(importlib.import_module(module), name)()  # type: ignore[no-any-return]
+
+
+_BY_CLASS = {
+    "numpy.ndarray": (__name__, "_NumPy"),
+    "cupy.ndarray": (__name__, "_CuPy"),
+    "torch.Tensor": ("opgen.torch.tensors", "PyTorch"),
 }
-
-
 _by_type: dict[type, Library | None] = {}
 
 
@@ -144,5 +157,8 @@ def library_of(kind: type) -> Library | None:
     """Looks at class names, so that no library is imported before one of its arrays arrives."""
     if kind not in _by_type:
         names = (f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in kind.__mro__)
-        _by_type[kind] = next((_BY_CLASS[name]() for name in names if name in _BY_CLASS), None)
+        found = next((_BY_CLASS[name] for name in names if name in _BY_CLASS), None)
+        if found is None and hasattr(kind, "__dlpack__"):
+            found = "opgen.runtime.dlpack", "DLPack"
+        _by_type[kind] = found and _imported(*found)
     return _by_type[kind]

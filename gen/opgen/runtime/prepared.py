@@ -40,10 +40,12 @@ class Prepared:
     updates: bool
     find_overlaps: OverlapTest | None = None
     has_checks: bool = field(init=False)
+    is_trusted: bool = field(init=False)
     deferred_launches: list[Launch] = field(init=False)
 
     def __post_init__(self) -> None:
         self.has_checks = any(launch.is_check for launch in self.launches)
+        self.is_trusted = self.variant.program.goal.is_trusted
         # An update must know about a bad entry before it writes anything.
         skips_check = self.variant.program.plan.checks_are_fused and not self.updates
         self.deferred_launches = [each for each in self.launches if not (each.is_check and skips_check)]
@@ -68,7 +70,7 @@ class Prepared:
                 _scratch_of_graphs.append(scratch)
             data += [address + offset for offset in self.scratch_offsets]
         waits = self.has_checks and not state.deferring and not reports.is_capturing(stream)
-        data += reports.address, reports.address if waits or self.updates else 0
+        data += 0 if self.is_trusted else reports.address, reports.address if waits or self.updates else 0
         if self.derive:
             data += self.derive(data)
         if self.has_checks and not waits:

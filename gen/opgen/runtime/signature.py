@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from opgen.errors import did_you_mean
-from opgen.graph.arguments import Layout, Standin, members
+from opgen.graph.arguments import Layout, members
 from opgen.runtime.base import Runtime
 from opgen.runtime.libraries import Library, library_of
 from opgen.spec.model import ArrayType, Choice, Parameter, ScalarType
@@ -93,10 +93,11 @@ def _choice(label: str, choice: Choice, value: Any) -> Any:
 
 
 def _layout(label: str, value: Any) -> Layout:
-    if isinstance(value, Standin):
+    if isinstance(value, Layout):
         return value
     if (library := library_of(type(value))) is None:
-        raise TypeError(f"{label} must be an array, not {_kind_of(value)}")
+        advice = "; a single number is an array of shape ()" * isinstance(value, numbers.Real)
+        raise TypeError(f"{label} must be an array, not {_kind_of(value)}{advice}")
     try:
         return library.layout(value)
     except (TypeError, ValueError) as error:
@@ -150,16 +151,16 @@ def _structure(value: Any, parameter: Parameter | None) -> Any:
 
 def common_home(signature: Signature, arrays: Sequence[Any]) -> tuple[Library, Runtime]:
     """The library and device that all of a call's arrays share."""
-    homes: dict[tuple[Library, Runtime], str] = {}
+    homes: dict[tuple[Library, Runtime, str], str] = {}
     for leaf, slot in signature.array_slots.items():
         library = library_of(type(arrays[slot]))
         assert library is not None
-        homes.setdefault((library, library.runtime(arrays[slot])), label_of(leaf))
+        homes.setdefault((library, library.runtime(arrays[slot]), library.name(arrays[slot])), label_of(leaf))
     if not homes:
         raise ValueError("at least one array is needed, to tell where to run")
     if len(homes) > 1:
-        ((first, _), first_leaf), ((second, _), second_leaf) = list(homes.items())[:2]
-        if first is second:
+        (first, first_leaf), (second, second_leaf) = [(home[2], leaf) for home, leaf in homes.items()][:2]
+        if first == second:
             raise ValueError(f"{first_leaf} and {second_leaf} are on different devices")
-        raise TypeError(f"{first_leaf} is a {first.name} array, but {second_leaf} is a {second.name} array")
-    return next(iter(homes))
+        raise TypeError(f"{first_leaf} is a {first} array, but {second_leaf} is a {second} array")
+    return next(iter(homes))[:2]

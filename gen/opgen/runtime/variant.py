@@ -14,7 +14,7 @@ from opgen.program import Program, buffer_name
 from opgen.render.symbols import Member
 from opgen.runtime import faults
 from opgen.runtime.base import Runtime
-from opgen.runtime.libraries import Library
+from opgen.runtime.libraries import Library, Picker
 from opgen.runtime.prepared import Launch, Prepared
 from opgen.runtime.signature import Signature
 
@@ -93,11 +93,12 @@ class Variant:
                 numbers = (size[each] if isinstance(each, Expr) else self.first_check for each in sources)
                 constants = struct.pack(f"{codes}0q", *map(_wrapped, numbers, codes))
                 pack = struct.Struct("".join(member.code for member in changing) + f"{len(constants)}s").pack
-                if blocks := size[launch.blocks]:
+                if (blocks := size[launch.blocks]) and not (launch.entry == "check" and program.goal.is_trusted):
                     start = runtime.launcher(kernel.source, f"{name}_{launch.entry}", blocks, launch.threads)
                     pick = _picker([slot(member) for member in changing])
                     launches.append(Launch(start, pack, pick, constants, launch.entry == "check"))
         fresh = itertools.count(len(signature.array_slots))
+        places = [signature.array_slots[result.given] if result.given else next(fresh) for result in results]
         return Prepared(
             variant=self,
             runtime=runtime,
@@ -108,7 +109,7 @@ class Variant:
             pins_scratch=not library.reserves_memory_for_graphs,
             derive=self._deriver(signature, leaves) if self.evaluate_derived.symbols else None,
             launches=launches,
-            results=_picker([signature.array_slots[r.given] if r.given else next(fresh) for r in results]),
+            results=library.finisher(like, _picker(places), [at for at in places if at < len(signature.array_slots)]),
             updates=any(result.updates for result in results),
         )
 
@@ -133,7 +134,7 @@ class Variant:
         return derive
 
 
-def _picker(slots: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
+def _picker(slots: Sequence[int]) -> Picker:
     """`itemgetter`, but always giving a sequence."""
     if len(slots) > 1:
         return operator.itemgetter(*slots)

@@ -11,12 +11,12 @@ from opgen.spec import syntax
 from opgen.spec.model import Formula, Literal
 
 REDUCTIONS = ("sum", "mean", "max", "min", "prod", "any", "all", "argmax", "argmin")
-METHODS = ("astype", "reshape", "transpose", *REDUCTIONS)
+METHODS = ("astype", "clip", "squeeze", "reshape", "transpose", *REDUCTIONS)
 ATTRIBUTES = ("shape", "size", "ndim", "dtype", "T")
 CALLABLES = (
     *(name for name in FUNCTIONS if not name.startswith("_")),
     *METHODS,
-    *("arange", "concatenate", "stack", "broadcast_to", "moveaxis", "expand_dims", "squeeze"),
+    *("arange", "concatenate", "stack", "roll", "broadcast_to", "moveaxis", "expand_dims", "squeeze"),
     *("take", "take_along_axis", "segment_reduce", "scatter_reduce", "segment_ids"),
     *("fold", "len", "stop_gradient", "reduce"),
 )
@@ -40,6 +40,18 @@ _SPELLINGS = {
     "logical_and": "a & b",
     "logical_or": "a | b",
     "logical_not": "~a",
+    "array": "stack([1, 2, 3])",
+    "einsum": "sum(a[:, :, None] * b, axis=1)",
+    "outer": "a[:, None] * b",
+    "flip": "x[::-1]",
+    "diff": "x[1:] - x[:-1]",
+    "split": "x[:n], x[n:]",
+    "pad": "concatenate([0 * x[:1], x, 0 * x[:1]])",
+    "repeat": "broadcast_to(x[:, None], (len(x), n)).reshape(-1)",
+    "ravel": "x.reshape(-1)",
+    "flatten": "x.reshape(-1)",
+    "swapaxes": "transpose(x, order)",
+    "rint": "round(x)",
     "float": "x.astype(T)",
     "int": "x.astype(int64)",
 }
@@ -86,6 +98,8 @@ def choice_problems(formula: Formula, choices: Mapping[str, tuple[Literal, ...]]
 def _name_hint(name: str, known: set[str]) -> str:
     if name in REDUCTIONS:
         return f'; as a mode it needs quotes: "{name}"'
+    if name in ("int", "float", "newaxis"):
+        return "; write " + {"int": "`int64`", "float": "`T`", "newaxis": "`None`"}[name]
     seeds = [each for each in known if each.startswith("d") and each[1:] in known]
     if name.startswith("d") and name[1:] in known and seeds:
         return f"; the gradient that arrives is `{min(seeds)}`"
@@ -93,6 +107,8 @@ def _name_hint(name: str, known: set[str]) -> str:
 
 
 def _function_hint(name: str, known: Iterable[str]) -> str:
+    if name in ("cumsum", "cumprod", "sort", "argsort", "unique", "nonzero"):
+        return "; formulas have no scans, sorts or results of a data-dependent size"
     return f"; write `{_SPELLINGS[name]}`" if name in _SPELLINGS else did_you_mean(name, known)
 
 
@@ -111,6 +127,8 @@ class _Checker:
                 case ast.Assign([target], value):
                     yield from self.expression(value)
                     yield from self.target(target)
+                case ast.AugAssign(ast.Name() as target, operator, value):
+                    yield from self.expression(ast.copy_location(ast.BinOp(target, operator, value), statement))
                 case ast.Assert(test, None | ast.Constant(str())):
                     yield from self.expression(test)
                 case ast.Assert():
@@ -166,7 +184,7 @@ class _Checker:
                 yield self.problem(callee, f"write `{name}(...)` without `{module}.`")
             case ast.Attribute(owner, name):
                 if name not in METHODS:
-                    yield self.problem(callee, f"unknown method `.{name}`{did_you_mean(name, METHODS)}")
+                    yield self.problem(callee, f"unknown method `.{name}`{_function_hint(name, METHODS)}")
                 yield from self.expression(owner)
             case _:
                 yield self.problem(callee, "only functions and methods can be called")

@@ -100,7 +100,7 @@ class Printer:
             case "iota":
                 return f"arange({self.scalar(node.size)})"
             case "check":
-                return f"is_valid({node.attr.name or 'index'})"
+                return f"is_valid({node.attr.name or node.attr.sources or 'index'})"
             case "cast":
                 return f"{operand(args[0])}.astype({node.dtype})"
             case "lookup":

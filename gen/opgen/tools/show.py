@@ -13,7 +13,8 @@ from opgen.errors import OpgenError, did_you_mean
 from opgen.graph.arguments import Layout, leaves_of
 from opgen.graph.assumptions import assuming, peek
 from opgen.graph.interpreter import MISUSE
-from opgen.plan.memory import Buffer
+from opgen.plan.kernels import Kernel
+from opgen.plan.memory import Buffer, on_device
 from opgen.program import Program
 from opgen.render.cuda import Rendered
 from opgen.runtime import nvrtc
@@ -70,9 +71,20 @@ def describe_call(spec: Spec, arguments: dict[str, Any]) -> str:
     return f"{spec.name}({', '.join(parts)})"
 
 
-def _buffer_names(kernel: Rendered, written: bool) -> str:
-    buffers = (m for m in kernel.members if isinstance(m.value, Buffer) and not m.value.name.startswith("work#"))
-    return ", ".join(member.name for member in buffers if member.type.startswith("const") != written)
+def _accesses(kernel: Rendered) -> str:
+    work = kernel.step.work
+    written = [store.buffer for store in work.stores] if isinstance(work, Kernel) else []
+    used = [m.value for m in kernel.members if isinstance(m.value, Buffer) and not m.value.name.startswith("work#")]
+    loaded = {each.attr for each in on_device(work.formulas())} if isinstance(work, Kernel) else set()
+    read = [buffer for buffer in used if buffer not in written or buffer in loaded]
+
+    def names(buffers: list[Buffer]) -> str:
+        return ", ".join(each.name.removesuffix("#result").replace("d:", "d") for each in buffers)
+
+    return (
+        "; ".join(f"{verb} {names(each)}" for verb, each in (("reads", read), ("writes", written)) if each)
+        or "sizes only"
+    )
 
 
 def _resources(kernel: Rendered, arch: str) -> dict[str, str]:
@@ -87,10 +99,7 @@ def _resources(kernel: Rendered, arch: str) -> dict[str, str]:
 def _plan(program: Program, arch: str | None) -> Iterator[str]:
     with assuming(program.assumptions):
         for number, kernel in enumerate(program.kernels, 1):
-            access = (
-                f"{verb} {names}" for verb in ("reads", "writes") if (names := _buffer_names(kernel, verb == "writes"))
-            )
-            yield f"  {number}. {kernel.step.template}: {'; '.join(access)}"
+            yield f"  {number}. {kernel.step.template}: {_accesses(kernel)}"
             resources = _resources(kernel, arch) if arch else {}
             for launch in kernel.step.launches:
                 entry = f"{program.graph.spec.name}_{launch.entry}"

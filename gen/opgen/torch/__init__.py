@@ -1,0 +1,6 @@
+"""PyTorch modules on opgen's kernels. Ops themselves take tensors without this import."""
+
+from opgen.torch.modules import Embedding, EmbeddingBag, accelerate
+from opgen.torch.traced import opcheck
+
+__all__ = ["Embedding", "EmbeddingBag", "accelerate", "opcheck"]

@@ -1,0 +1,84 @@
+"""Tensors as one of opgen's array libraries."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch._C._dynamo.guards import _empty_strided_cpu, _empty_strided_cuda  # type: ignore[attr-defined]
+
+from opgen import dtypes
+from opgen.graph.arguments import Layout
+from opgen.runtime.base import Runtime
+from opgen.runtime.cuda import cuda_runtime
+from opgen.runtime.host import host_runtime
+from opgen.runtime.libraries import Allocator, Library, Picker, Route, make_layout
+
+DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in dtypes.ALL}
+_PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
+
+
+def dtype_name(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    """Whether kernels can read the tensor as it is. Subclasses and wrappers go through the dispatcher."""
+    is_dense = tensor.layout is torch.strided and not tensor.is_nested and torch._C._has_storage(tensor)
+    is_lazy = tensor.is_meta or tensor.is_neg() or torch._is_functional_tensor(tensor)
+    return type(tensor) in _PLAIN and is_dense and not is_lazy
+
+
+class PyTorch(Library):
+    reserves_memory_for_graphs = True
+
+    def read(self, array: torch.Tensor) -> tuple[Any, int, Hashable]:
+        if type(array) not in _PLAIN:
+            return array, 0, None
+        try:
+            address, strides = array.data_ptr(), array.stride()
+        except RuntimeError:
+            return array, 0, None
+        if array.is_neg():
+            return array, 0, None
+        return array, address, (array.dtype, array.shape, strides, address & 15, array.device, array.requires_grad)
+
+    def layout(self, array: torch.Tensor) -> Layout:
+        if not has_memory(array) or array.device.type not in ("cpu", "cuda"):
+            raise TypeError(
+                f"must be a dense CPU or CUDA tensor, not a {type(array).__name__} ({array.layout}, {array.device})"
+            )
+        return make_layout(dtype_name(array), array.shape, array.stride(), array.data_ptr())
+
+    def dtype(self, array: torch.Tensor) -> str:
+        return dtype_name(array)
+
+    def runtime(self, array: torch.Tensor) -> Runtime:
+        return cuda_runtime(array.get_device()) if array.is_cuda else host_runtime()
+
+    def allocator(self, like: torch.Tensor, shape: tuple[int, ...], dtype: str) -> Allocator:
+        # What PyTorch's own compiler allocates with: the same allocator as `torch.empty`, at half the cost.
+        new = _empty_strided_cuda if like.is_cuda else _empty_strided_cpu
+        strides, element = tuple(torch._prims_common.make_contiguous_strides_for(shape)), DTYPES[dtype]
+
+        def allocate() -> tuple[Any, int]:
+            tensor = new(shape, strides, element)
+            return tensor, tensor.data_ptr()
+
+        return allocate
+
+    def stream_getter(self, like: torch.Tensor) -> Callable[[], int]:
+        return functools.partial(torch._C._cuda_getCurrentRawStream, like.get_device()) if like.is_cuda else int
+
+    def finisher(self, like: torch.Tensor, pick: Picker, written: Sequence[int]) -> Picker:
+        def finish(arrays: list[Any]) -> Sequence[Any]:
+            # So that autograd notices if it had saved one of them.
+            torch.autograd.graph.increment_version([arrays[at] for at in written])
+            return pick(arrays)
+
+        return finish if written else pick
+
+    def route(self, op: Any, values: Sequence[Any], arrays: Sequence[Any], direct: Route) -> Route:
+        from opgen.torch.eager import route
+
+        return route(op, values, arrays, direct)

@@ -1,0 +1,208 @@
+"""Every op as one `torch.library` operator, for `torch.compile`, `torch.export` and tensor subclasses.
+
+The operator's arguments carry the spec, so a graph that holds it is complete: an exported program loads
+wherever `opgen.torch` is imported, and a compiler's cache cannot go stale when a spec is edited.
+"""
+
+import dataclasses
+import functools
+import json
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import SymInt, Tensor
+from torch.autograd import forward_ad
+
+from opgen.graph.arguments import Layout, Standin
+from opgen.graph.assumptions import peek
+from opgen.graph.trace import Graph
+from opgen.op import Op, op_of, regrouped
+from opgen.program import tracing
+from opgen.runtime import signature
+from opgen.spec import reader
+from opgen.tasks import Backward, Forward, Higher, read_by_backward, saved_name
+from opgen.torch.calls import (
+    AnyTask,
+    Call,
+    Derivative,
+    delivered,
+    listed,
+    map_leaves,
+    mismatched,
+    needing_gradients,
+    widened,
+)
+from opgen.torch.tensors import DTYPES, dtype_name
+
+# Of the text that describes a call. Exported programs hold it, so every earlier number must keep working.
+FORMAT = 1
+
+Operands = tuple[str, str, list[Tensor], list[Any], list[float]]
+
+
+@functools.cache
+def _op(spec_text: str) -> Op:
+    return Op(reader.read_text(spec_text, "<spec>"))
+
+
+def _encoded(call: Call) -> Operands:
+    tensors: list[Any] = []
+    ints: list[Any] = []
+    floats: list[float] = []
+
+    def encode(value: Any) -> Any:
+        if isinstance(value, Layout):
+            return {"dtype": value.dtype, "shape": list(map(encode, value.shape))}
+        if value is None or isinstance(value, str | bool):
+            return value
+        if isinstance(value, numbers.Integral):
+            return int(value)
+        for key, kind, operands in (("tensor", Tensor, tensors), ("int", SymInt, ints)):
+            if isinstance(value, kind):
+                operands.append(value)
+                return {key: len(operands) - 1}
+        if not isinstance(value, numbers.Real | torch.SymFloat):
+            raise TypeError(f"{call.op.spec.name}: expected tensors and numbers, not {type(value).__name__}")
+        floats.append(float(value))
+        return {"float": len(floats) - 1}
+
+    values = map_leaves(encode, call.values)
+    return (
+        call.op.spec.text,
+        json.dumps([FORMAT, dataclasses.asdict(call.task), call.names, values]),
+        tensors,
+        ints,
+        floats,
+    )
+
+
+def _task(fields: dict[str, Any]) -> AnyTask:
+    wrt = tuple(fields["wrt"])
+    if "base" in fields:
+        return Higher(_task(fields["base"]), wrt)  # type: ignore[arg-type]
+    return Forward(wrt, True) if "functional" in fields else Backward(wrt, fields["is_trusted"])
+
+
+@functools.lru_cache(4096)
+def _parsed(text: str) -> tuple[AnyTask, tuple[str, ...], list[Any]]:
+    version, task, names, values = json.loads(text)
+    if version > FORMAT:
+        raise RuntimeError("this program was exported by a newer opgen; upgrade opgen")
+    return _task(task), tuple(names), values
+
+
+def _decoded(spec: str, text: str, tensors: Sequence[Tensor], ints: Sequence[Any], floats: Sequence[float]) -> Call:
+    operands: dict[str, Sequence[Any]] = {"tensor": tensors, "int": ints, "float": floats}
+
+    def decode(value: Any) -> Any:
+        if type(value) is not dict:
+            return value
+        if "shape" in value:
+            return Standin(value["dtype"], tuple(map(decode, value["shape"])))
+        ((key, at),) = value.items()
+        return operands[key][at]
+
+    task, names, values = _parsed(text)
+    return Call(_op(spec), task, names, map_leaves(decode, values))
+
+
+@torch.library.custom_op(
+    "opgen::run",
+    mutates_args=(),
+    schema="(str spec, str call, Tensor[] tensors, SymInt[] ints, float[] floats) -> Tensor[]",
+)
+def _run(*operands: Any) -> list[Tensor]:
+    call = _decoded(*operands)
+    return list(call.op.routine(call.task, call.names).run(call.values)[0])
+
+
+def _example(value: Any) -> Any:
+    if isinstance(value, Layout):
+        return value._replace(shape=tuple(map(_example, value.shape)))
+    return value.node.hint or 2 if isinstance(value, SymInt) else value
+
+
+def _examined(call: Call, question: Callable[[Graph], Any]) -> Any:
+    """Asks something of the call's graph, whose sizes may be symbolic. No kernel is generated."""
+    if len(devices := {each.device for each in call.tensors().values()}) > 1:
+        raise ValueError(f"{call.op.spec.name}: its tensors are on different devices: {sorted(map(str, devices))}")
+    values = map_leaves(lambda v: Layout(dtype_name(v), tuple(v.shape)) if isinstance(v, Tensor) else v, call.values)
+    names = call.op.names + call.names
+    example = dict(zip(names, map_leaves(_example, values), strict=True))
+    try:
+        checked = signature.check({each.name: each for each in call.op.spec.parameters}, example, []).arguments
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{call.op.spec.name}: {error}") from None
+    choices = {name: checked[name] for name in call.op.spec.choices}
+    with tracing(call.op.spec, dict(zip(names, values, strict=True)) | choices, checked) as graph:
+        return question(graph)
+
+
+@_run.register_fake
+def _(*operands: Any) -> list[Tensor]:
+    call = _decoded(*operands)
+
+    def layouts(graph: Graph) -> list[tuple[list[Any], str]]:
+        return [(list(map(peek, result.node.shape)), result.dtype) for result in call.task.goal(graph).results]
+
+    return [operands[2][0].new_empty(shape, dtype=DTYPES[dtype]) for shape, dtype in _examined(call, layouts)]
+
+
+def _setup_context(ctx: Any, inputs: Operands, output: list[Tensor]) -> None:
+    call = _decoded(*inputs)
+
+    def derivative(graph: Graph) -> Derivative:
+        names = [result.name for result in call.task.goal(graph).results]
+        if not isinstance(call.task, Forward):
+            return Derivative(call, names, ())
+        # An exported program may need gradients that it was not exported with: those are computed afresh.
+        names = [saved_name(graph, name) for name in names]
+        return Derivative(call, names, read_by_backward(graph, needing_gradients(call.tensors(), call.op), names))
+
+    _examined(call, derivative).remember(ctx, call.values, inputs[2], output)
+    ctx.others = [None if operand else [] for operand in inputs[3:]]
+
+
+def _backward(ctx: Any, gradients: list[Tensor | None]) -> tuple[Any, ...]:
+    derivative: Derivative = ctx.derivative
+    found = run(Call(derivative.op, derivative.task, derivative.names, derivative.values(ctx, gradients)))
+    return None, None, derivative.per_tensor(found), *ctx.others
+
+
+_run.register_autograd(_backward, setup_context=_setup_context)
+
+
+def run(call: Call) -> list[Tensor]:
+    return _run(*_encoded(call))  # type: ignore[no-any-return]
+
+
+def _forward_call(op: Op, values: Sequence[Any]) -> Call:
+    inputs = listed(values[:-1])
+    tensors = Call(op, Forward(), (), inputs).tensors()
+    if any(forward_ad.unpack_dual(each).tangent is not None for each in tensors.values()):
+        raise NotImplementedError(f"{op.spec.name}: opgen's ops have no forward-mode derivatives")
+    if tensors and torch.amp.is_autocast_available(device_type := next(iter(tensors.values())).device.type):
+        inputs = widened(inputs, mismatched(op, inputs)) if torch.is_autocast_enabled(device_type) else inputs
+    wrt = needing_gradients(tensors, op) if torch.is_grad_enabled() else ()
+    return Call(op, Forward(wrt, functional=True), (), inputs)
+
+
+def call(op: Op, values: Sequence[Any]) -> list[Any]:
+    """One value for each of the op's outputs."""
+    forward = _forward_call(op, values)
+    has_lists = any(output.type.is_list for output in op.spec.outputs)
+    likes = _examined(forward, lambda graph: list(graph.outputs.values())) if has_lists else op.spec.outputs
+    return delivered(op, values, regrouped(iter(run(forward)), likes))
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def call_in_graph(spec: str, *values: Any) -> list[Any]:
+    return call(_op(spec), values)
+
+
+def opcheck(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> dict[str, str]:
+    """Runs `torch.library.opcheck` on the operator call that `op(*args, **kwargs)` makes."""
+    inner = op_of(op)
+    return torch.library.opcheck(_run, _encoded(_forward_call(inner, inner.bind(*args, **kwargs))))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from opgen.dtypes import HALVES
 from opgen.gradient.derive import seed_name
-from opgen.graph.arguments import Standin, members
+from opgen.graph.arguments import Layout, Standin, members
 from opgen.op import Op
 from opgen.spec.model import ArrayType
 from opgen.tasks import Backward, Forward, Higher
@@ -18,7 +18,7 @@ AnyTask = Forward | Backward | Higher
 
 
 def listed(values: Iterable[Any]) -> list[Any]:
-    return [list(value) if isinstance(value, list | tuple) else value for value in values]
+    return [list(each) if isinstance(each, list | tuple) and not isinstance(each, Layout) else each for each in values]
 
 
 def map_leaves(function: Callable[[Any], Any], values: Iterable[Any]) -> list[Any]:

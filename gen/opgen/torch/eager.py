@@ -48,6 +48,8 @@ class OpgenFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         derivative: Derivative = ctx.derivative
+        if all(each is None for each in gradients):
+            return (None,) * (2 + len(derivative.wanted))
         values = derivative.values(ctx, gradients)
         found: Sequence[Tensor]
         if _is_watched() or not all(each is None or type(each) is Tensor for each in gradients):

@@ -4,6 +4,7 @@ The operator's arguments carry the spec, so a graph that holds it is complete: a
 wherever `opgen.torch` is imported, and a compiler's cache cannot go stale when a spec is edited.
 """
 
+import base64
 import dataclasses
 import functools
 import json
@@ -47,6 +48,16 @@ def _op(spec_text: str) -> Op:
     return Op(reader.read_text(spec_text, "<spec>"))
 
 
+def _opaque(text: str) -> str:
+    """Compilers paste an operator's strings into the code that they generate, not always with quoting."""
+    return base64.b64encode(text.encode()).decode()
+
+
+@functools.cache
+def _op_of_operand(spec: str) -> Op:
+    return _op(base64.b64decode(spec).decode())
+
+
 def _encoded(call: Call) -> Operands:
     tensors: list[Any] = []
     ints: list[Any] = []
@@ -69,13 +80,8 @@ def _encoded(call: Call) -> Operands:
         return {"float": len(floats) - 1}
 
     values = map_leaves(encode, call.values)
-    return (
-        call.op.spec.text,
-        json.dumps([FORMAT, dataclasses.asdict(call.task), call.names, values]),
-        tensors,
-        ints,
-        floats,
-    )
+    text = json.dumps([FORMAT, dataclasses.asdict(call.task), call.names, values])
+    return _opaque(call.op.spec.text), _opaque(text), tensors, ints, floats
 
 
 def _task(fields: dict[str, Any]) -> AnyTask:
@@ -87,7 +93,7 @@ def _task(fields: dict[str, Any]) -> AnyTask:
 
 @functools.lru_cache(4096)
 def _parsed(text: str) -> tuple[AnyTask, tuple[str, ...], list[Any]]:
-    version, task, names, values = json.loads(text)
+    version, task, names, values = json.loads(base64.b64decode(text))
     if version > FORMAT:
         raise RuntimeError("this program was exported by a newer opgen; upgrade opgen")
     return _task(task), tuple(names), values
@@ -105,7 +111,7 @@ def _decoded(spec: str, text: str, tensors: Sequence[Tensor], ints: Sequence[Any
         return operands[key][at]
 
     task, names, values = _parsed(text)
-    return Call(_op(spec), task, names, map_leaves(decode, values))
+    return Call(_op_of_operand(spec), task, names, map_leaves(decode, values))
 
 
 @torch.library.custom_op(
@@ -167,6 +173,8 @@ def _setup_context(ctx: Any, inputs: Operands, output: list[Tensor]) -> None:
 
 def _backward(ctx: Any, gradients: list[Tensor | None]) -> tuple[Any, ...]:
     derivative: Derivative = ctx.derivative
+    if all(each is None for each in gradients):
+        return None, None, [None] * len(derivative.wanted), *ctx.others
     found = run(Call(derivative.op, derivative.task, derivative.names, derivative.values(ctx, gradients)))
     return None, None, derivative.per_tensor(found), *ctx.others
 

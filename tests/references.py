@@ -4,11 +4,14 @@ import numpy as np
 
 from helpers import wide
 
+# A long sum in float64 is itself off by more than float64 kernels may be.
+SUMS = np.longdouble
+
 
 def scattered(rows, indices, values):
-    total = np.zeros((rows, *values.shape[np.ndim(indices) :]))
+    total = np.zeros((rows, *values.shape[np.ndim(indices) :]), SUMS)
     np.add.at(total, indices, wide(values))
-    return total
+    return wide(total)
 
 
 def bags(weight, indices, offsets, mode="sum", scales=None, pad=None, dy=None):
@@ -16,7 +19,7 @@ def bags(weight, indices, offsets, mode="sum", scales=None, pad=None, dy=None):
     weight = wide(weight)
     scales = np.ones(len(indices)) if scales is None else wide(scales)
     y = np.zeros((len(offsets) - 1, weight.shape[1]))
-    d_weight, d_scales = np.zeros_like(weight), np.zeros_like(scales)
+    d_weight, d_scales = np.zeros_like(weight, SUMS), np.zeros_like(scales)
     for bag in range(len(y)):
         entries = np.arange(offsets[bag], offsets[bag + 1])
         entries = entries[indices[entries] != pad]
@@ -31,7 +34,7 @@ def bags(weight, indices, offsets, mode="sum", scales=None, pad=None, dy=None):
             d_rows = share * wide(dy[bag])
             np.add.at(d_weight, indices[entries], d_rows * scales[entries, None])
             d_scales[entries] = (d_rows * weight[indices[entries]]).sum(1)
-    return y, d_weight, d_scales
+    return y, wide(d_weight), d_scales
 
 
 def bag_magnitudes(weight, indices, offsets, mode="sum", scales=None, pad=None, dy=None):

@@ -53,7 +53,7 @@ def test_built_files_are_what_a_plain_call_compiles(tmp_path):
     y, saved = op.forward(values)
     op.call(*values)
     op.backward(saved, y)
-    compiled = {kernel.source.text for kernel in op.plain.run(values)[1].variant.program.kernels}
+    compiled = {kernel.source.text for kernel in op.plain.run(values)[1].loaded.program.kernels}
     assert compiled == {path.read_text() for path in folder.glob("forward_*")}
     backward = {path.read_text() for path in folder.glob("backward_*")}
     assert backward

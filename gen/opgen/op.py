@@ -5,21 +5,31 @@ import functools
 import sys
 import types
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from opgen import dtypes
 from opgen.errors import did_you_mean
 from opgen.gradient.derive import seed_name
 from opgen.graph.arguments import Layout, Standin, members
-from opgen.runtime.libraries import Route, library_of
+from opgen.runtime.libraries import Detour, library_of
 from opgen.runtime.prepared import Prepared
 from opgen.runtime.routine import Routine, remembered
-from opgen.runtime.signature import read
+from opgen.runtime.signature import Key, read, without_sizes
 from opgen.spec.model import Spec
 from opgen.tasks import SCALE, Backward, Forward, Task, into_name, out_name, saved_name
 
 _modules = sys.modules
 F = TypeVar("F", bound=Callable[..., Any])
+_REQUIRED = object()
+
+
+@dataclass(slots=True)
+class _Route:
+    """What plain calls with one key do."""
+
+    detour: Detour | None
+    ready: Prepared | None = None
 
 
 class Op:
@@ -33,7 +43,11 @@ class Op:
         self.is_simple = len(spec.outputs) == 1 and not spec.outputs[0].type.is_list
         self.routine = functools.cache(self._new_routine)
         self.plain = self.routine(Forward(), self.out_names)
-        self.routes: dict[Hashable, Route] = {}
+        self.takes_lists = any(declared.is_list for declared in spec.arrays.values())
+        self.defaults = {each.name: _REQUIRED if each.required else each.python_default for each in spec.parameters}
+        self.detours: dict[Hashable, Detour | None] = {}
+        self.routes: dict[Hashable, _Route] = {}
+        self.backwards: dict[Hashable, tuple[Routine, tuple[str, ...]]] = {}
         self.bind: Callable[..., tuple[Any, ...]] = tuple
 
     def _new_routine(self, task: Task, more_names: tuple[str, ...]) -> Routine:
@@ -57,25 +71,23 @@ class Op:
         arrays: list[Any] = []
         read(values, parts, data, arrays)
         key = tuple(parts)
-        return (self.routes.get(key) or self._new_route(key, values, arrays))(values, data, arrays)
+        route = self.routes.get(key) or self._new_route(key, arrays)
+        if route.detour and (outputs := route.detour(values, key, data, arrays)) is not None:
+            return outputs
+        if route.ready:
+            return route.ready.run(data, arrays)[0]
+        if not self.is_simple:
+            results, prepared = self.plain.run(self.with_outs(values))
+            return self._outputs(iter(results), prepared)
+        prepared = self.plain.find(values, key, data, arrays)
+        route.ready = None if prepared.find_overlaps else prepared
+        return prepared.run(data, arrays)[0]
 
-    def _new_route(self, key: Hashable, values: Sequence[Any], arrays: list[Any]) -> Route:
-        """What calls with this key do. Most go straight to their kernels; a framework may step in between."""
-        ready: Callable[[list[Any], list[Any]], Sequence[Any]] | None = None
-
-        def direct(values: Sequence[Any], data: list[Any], arrays: list[Any]) -> Any:
-            nonlocal ready
-            if ready:
-                return ready(data, arrays)[0]
-            if not self.is_simple:
-                results, prepared = self.plain.run(self.with_outs(values))
-                return self._outputs(iter(results), prepared)
-            prepared = self.plain.find(key, values, data, arrays)
-            ready = None if prepared.find_overlaps else prepared.run
-            return prepared.run(data, arrays)[0]
-
-        library = library_of(type(arrays[0])) if arrays else None
-        return remembered(self.routes, key, library.route(self, values, arrays, direct) if library else direct)
+    def _new_route(self, key: Key, arrays: list[Any]) -> _Route:
+        if (detour := self.detours.get(form := without_sizes(key), ...)) is ...:
+            library = library_of(type(arrays[0])) if arrays else None
+            detour = remembered(self.detours, form, library.detour(self, arrays) if library else None)
+        return remembered(self.routes, key, _Route(detour))
 
     def packed(self, outputs: Sequence[Any]) -> Any:
         return outputs[0] if len(self.output_names) == 1 else self.Outputs(*outputs)
@@ -94,7 +106,7 @@ class Op:
         return value
 
     def _outputs(self, results: Iterator[Any], prepared: Prepared) -> Any:
-        return self.packed(regrouped(results, prepared.variant.program.graph.outputs.values()))
+        return self.packed(regrouped(results, prepared.loaded.program.graph.outputs.values()))
 
     def default_wrt(self, arguments: Mapping[str, Any]) -> tuple[str, ...]:
         """The floating data arrays that were passed; where there is none, the other data arrays."""
@@ -107,7 +119,7 @@ class Op:
         routine = self.routine(Forward(self.default_wrt(saved) if wrt is None else wrt), self.out_names)
         values = self.with_outs(values)
         results, prepared = routine.run(values)
-        program = prepared.variant.program
+        program = prepared.loaded.program
         needed, inputs = program.goal.needed_later, program.graph.inputs
         for name in inputs:
             kept = [each if leaf in needed else standin(each) for leaf, each in _members(name, saved[name])]
@@ -127,37 +139,44 @@ class Op:
         scale: float | None = None,
     ) -> dict[str, Any]:
         into = {} if into is None else into
-        if not isinstance(saved, Mapping) or not isinstance(into, Mapping):
+        try:
+            saved, targets = {**self.defaults, **saved}, tuple(into.values())
+        except (TypeError, AttributeError):
             label = "into" if isinstance(saved, Mapping) else "saved"
-            raise TypeError(f"{self.spec.name}: {label} must be a dictionary of arrays by name")
-        arguments = self._arguments(saved)
-        wanted = (
-            self.default_wrt(arguments) if wrt is None else tuple(dict.fromkeys([wrt] if isinstance(wrt, str) else wrt))
+            raise TypeError(f"{self.spec.name}: {label} must be a dictionary of arrays by name") from None
+        wrt = wrt if wrt is None else (wrt,) if isinstance(wrt, str) else tuple(wrt)
+        values = (*saved.values(), *self._per_output(dy, "dy"), *targets, scale)
+        parts: list[Any] = []
+        data: list[Any] = []
+        arrays: list[Any] = []
+        read(values, parts, data, arrays)
+        key = tuple(parts)
+        request = (key, wrt, tuple(saved), *into)
+        routine, wanted = self.backwards.get(request) or remembered(
+            self.backwards, request, self._backward_routine(saved, wrt, into)
         )
+        prepared = routine.find(values, key, data, arrays)
+        results = prepared.run(data, arrays)
+        if self.takes_lists:
+            results = regrouped(iter(results), map(prepared.loaded.program.graph.inputs.get, wanted))
+        return dict(zip(wanted, results))  # noqa: B905 (a keyword costs as much as the rest of the line)
+
+    def _backward_routine(
+        self, saved: Mapping[str, Any], wrt: tuple[str, ...] | None, into: Iterable[str]
+    ) -> tuple[Routine, tuple[str, ...]]:
+        for name, value in saved.items():
+            if value is _REQUIRED:
+                raise ValueError(f"{self.spec.name}: the saved values lack {name}")
+        wanted = self.default_wrt(saved) if wrt is None else tuple(dict.fromkeys(wrt))
         for name in (*wanted, *into):
-            self._check_differentiable(name, arguments, wanted)
-        extras = [name for name in saved if name not in arguments]
+            self._check_differentiable(name, saved, wanted)
+        extras = list(saved)[len(self.names) :]
         for name in extras:
             # What the forward pass adds is an output, or has a dot in its name.
             if "." not in name and name.partition("[")[0] not in self.output_names:
                 raise TypeError(f"{self.spec.name} has no argument {name!r}{did_you_mean(name, self.names)}")
         names = (*extras, *map(seed_name, self.output_names), *map(into_name, into), SCALE)
-        values = (
-            *arguments.values(),
-            *map(saved.get, extras),
-            *self._per_output(dy, "dy"),
-            *into.values(),
-            scale,
-        )
-        results, prepared = self.routine(Backward(wanted), names).run(values)
-        inputs = prepared.variant.program.graph.inputs
-        return dict(zip(wanted, regrouped(iter(results), map(inputs.get, wanted)), strict=True))
-
-    def _arguments(self, saved: Mapping[str, Any]) -> dict[str, Any]:
-        for parameter in self.spec.parameters:
-            if parameter.required and parameter.name not in saved:
-                raise ValueError(f"{self.spec.name}: the saved values lack {parameter.name}")
-        return {each.name: saved.get(each.name, each.python_default) for each in self.spec.parameters}
+        return self.routine(Backward(wanted), names), wanted
 
     def _check_differentiable(self, leaf: str, arguments: Mapping[str, Any], wanted: Sequence[str]) -> None:
         name = leaf.partition("[")[0]

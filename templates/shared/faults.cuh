@@ -29,12 +29,21 @@ __device__ __noinline__ void report(Faults* faults, i64 number, i64 position, i6
   }
 }
 
-template <class Given>
+DEVICE bool in_range(i64 value, i64 low, i64 stop) { return low == 0 ? u64(value) < u64(stop) : value >= low && value < stop; }
+
+template <bool REPORTS = true, class Given>
 DEVICE bool check(Faults* faults, i64 number, i64 value, i64 low, i64 stop, i64 position, Given given, bool wanted = true) {
-  const bool valid = value >= low && value < stop;
-  if (!valid && wanted) {
+  const bool valid = in_range(value, low, stop);
+  if (REPORTS && !valid && wanted) {
     if constexpr (is_float<Given>) report(faults, number, position, value, low, stop, bit_cast<i64>(f64(widen(given))));
     else report(faults, number, position, value, low, stop, i64(given));
   }
   return valid;
+}
+
+DEVICE bool all_true(bool value) { return value; }
+template <class T, int N> DEVICE bool all_true(const T (&values)[N]) {
+  bool all = true;
+  FOR(i, N) all &= all_true(values[i]);
+  return all;
 }

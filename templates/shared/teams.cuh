@@ -23,29 +23,42 @@ DEVICE void merge_team(State& state, int team) {
   if (lane < LANES) states[warp][lane] = state;
   __syncthreads();
   if ((threadIdx.x & (team - 1)) < LANES)
+#pragma unroll 1
     for (int other = 1; other < team / 32; ++other) state.merge(states[warp + other][lane]);
-}
-
-template <bool LONG, class Ranges> DEVICE void reduce_range(const Ranges& ranges, Range range, int team) {
-  State state;
-  state.clear();
-  const int member = (threadIdx.x & (team - 1)) / LANES;
-  if (range.exists) ranges.template add_range<LONG>(state, range, member, team / LANES);
-  merge_team(state, team);
-  if (range.exists && member == 0) ranges.finish(state, range.row, column_of(range.slice));
 }
 
 // Each team reduces a range of its own; those longer than `limit` are then done by the whole block.
 template <class Ranges> DEVICE void reduce_ranges(const Ranges& ranges, int team, idx limit) {
-  __shared__ bool is_long[GROUPS];
-  const int teams = THREADS >> (__ffs(team) - 1), own = threadIdx.x >> (__ffs(team) - 1);
-  const idx first = idx(blockIdx.x) * teams;
-  Range range = ranges.range(first + own);
-  const bool too_long = range.exists && range.stop - range.start > limit;
-  if ((threadIdx.x & (team - 1)) == 0) is_long[own] = too_long;
-  const bool any_long = __syncthreads_or(too_long);
-  range.exists &= !too_long;
-  reduce_range<false>(ranges, range, team);
-  for (int other = 0; any_long && other < teams; ++other)
-    if (is_long[other]) reduce_range<true>(ranges, ranges.range(first + other), THREADS);
+  __shared__ Range long_ranges[GROUPS];
+  __shared__ u32 long_count;
+  if (threadIdx.x == 0) long_count = 0;
+  __syncthreads();
+  Range range = ranges.range(idx(blockIdx.x) * (THREADS >> (__ffs(team) - 1)) + idx(threadIdx.x >> (__ffs(team) - 1)));
+  if (range.exists && range.stop - range.start > limit) {
+    if ((threadIdx.x & (team - 1)) == 0) long_ranges[atomicAdd(&long_count, 1u)] = range;
+    range.exists = false;
+  }
+  __syncthreads();
+  // One loop for both kinds keeps one copy of the code.
+#pragma unroll 1
+  for (u32 done = 0;; range = ranges.whole(long_ranges[done++]), team = THREADS) {
+    State state;
+    state.clear();
+    const int member = (threadIdx.x & (team - 1)) / LANES;
+    if (range.exists) ranges.add_range(state, range, member, team / LANES);
+    merge_team(state, team);
+    if (range.exists && member == 0) ranges.finish(state, range.row, column_of(range.slice));
+    if (done == long_count) return;
+  }
+}
+
+// Merges every `step`th state from `first` on, with several loads in flight.
+template <int BYTES, class At> DEVICE void merge_states(State& state, idx first, idx stop, int step, At at) {
+  constexpr int BATCH = BYTES / sizeof(State) > 8 ? 8 : (BYTES + sizeof(State) - 1) / sizeof(State);
+#pragma unroll 1
+  for (; first < stop; first += BATCH * step) {
+    State batch[BATCH];
+    FOR(k, BATCH) batch[k] = at(first + k * step < stop ? first + k * step : first);
+    FOR(k, BATCH) if (first + k * step < stop) state.merge(batch[k]);
+  }
 }

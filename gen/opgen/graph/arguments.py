@@ -29,10 +29,6 @@ class Source(NamedTuple):
     field: Literal["value", "shape", "strides"]
     axis: int = 0
 
-    def read(self, leaves: Mapping[str, Any]) -> Any:
-        found = leaves[self.leaf]
-        return found if self.field == "value" else getattr(found, self.field)[self.axis]
-
 
 # By parameter name: a Layout, a number, a choice, None, or a list of Layouts or numbers.
 Arguments = Mapping[str, Any]

@@ -12,7 +12,7 @@ from typing import Any
 from opgen.dtypes import INDEX
 from opgen.graph.arguments import Source
 from opgen.graph.dag import walk
-from opgen.graph.evaluate import Evaluator
+from opgen.graph.evaluate import evaluator
 from opgen.graph.expr import ONE, ZERO, Expr, apply, index
 
 
@@ -52,8 +52,7 @@ def peek(expr: Expr) -> Any:
     """The value in the call at hand, with no guard: for messages, never for decisions."""
     if expr.op == "const":
         return expr.attr
-    evaluator = Evaluator([expr])
-    return evaluator([symbol.attr.read(current().leaves) for symbol in evaluator.symbols])[0]
+    return evaluator(expr)(current().leaves)[0]
 
 
 def holds(condition: Expr) -> bool:
@@ -71,8 +70,7 @@ def likely(condition: Expr) -> bool:
     example = current().example
     if example is None:
         return holds(condition)
-    evaluator = Evaluator([condition])
-    return bool(evaluator([symbol.attr.read(example) for symbol in evaluator.symbols])[0])
+    return bool(evaluator(condition)(example)[0])
 
 
 def depends_on_floats(expr: Expr) -> bool:

@@ -1,9 +1,7 @@
-"""The values of host expressions."""
+"""The values of host expressions, which are worked out for every new shape and so are compiled to Python."""
 
 import functools
-import math
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from opgen import dtypes
@@ -11,61 +9,66 @@ from opgen.dtypes import INDEX
 from opgen.graph.dag import walk
 from opgen.graph.expr import Expr, numpy_value
 
+# Takes a call's leaves by name.
+Evaluator = Callable[[Mapping[str, Any]], list[Any]]
+
 # Python's own operators are far quicker than NumPy's, and also work on a framework's symbolic sizes.
-_PYTHON: dict[str, Callable[..., Any]] = {
-    "sum": lambda *summands: sum(summands),
-    "quotient": lambda a, b: a // b if b != 0 else 0,
-    "extent": lambda size: size,
-    "where": lambda condition, a, b: a if condition else b,
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "negative": operator.neg,
-    "equal": operator.eq,
-    "not_equal": operator.ne,
-    "less": operator.lt,
-    "less_equal": operator.le,
-    "greater": operator.gt,
-    "greater_equal": operator.ge,
-    "bitwise_and": operator.and_,
-    "bitwise_or": operator.or_,
+_PYTHON = {
+    "quotient": "{0} // {1} if {1} != 0 else 0",
+    "extent": "{0}",
+    "where": "{1} if {0} else {2}",
+    "add": "{0} + {1}",
+    "subtract": "{0} - {1}",
+    "multiply": "{0} * {1}",
+    "negative": "-{0}",
+    "equal": "{0} == {1}",
+    "not_equal": "{0} != {1}",
+    "less": "{0} < {1}",
+    "less_equal": "{0} <= {1}",
+    "greater": "{0} > {1}",
+    "greater_equal": "{0} >= {1}",
+    "bitwise_and": "{0} & {1}",
+    "bitwise_or": "{0} | {1}",
 }
-_INDEX_ONLY: dict[str, Callable[..., Any]] = {
-    "maximum": max,
-    "minimum": min,
-    "mod": lambda a, b: a % b if b != 0 else 0,
-}
+_INDEX_ONLY = {"maximum": "max({0}, {1})", "minimum": "min({0}, {1})", "mod": "{0} % {1} if {1} != 0 else 0"}
 
 
-def _step(expr: Expr) -> Callable[..., Any]:
-    if expr.op == "product":
-        return lambda *factors: math.prod(factors, start=expr.attr)
+def _function(expr: Expr) -> Callable[..., Any]:
     if expr.op == "computed":
         return expr.attr.function  # type: ignore[no-any-return]
     if expr.op == "cast" and expr.dtype == INDEX:
         return lambda value: int(dtypes.convert(value, "int64"))
     if expr.op == "cast":
         return float if expr.dtype == "float64" else bool
-    quick = _PYTHON | _INDEX_ONLY if expr.dtype == INDEX else _PYTHON
-    return quick.get(expr.op) or functools.partial(numpy_value, expr.op, [arg.dtype for arg in expr.args])
+    return functools.partial(numpy_value, expr.op, [arg.dtype for arg in expr.args])
 
 
-class Evaluator:
-    """Evaluates several host expressions together, given the values of `symbols`."""
+def _formula(expr: Expr, operands: Sequence[str], named: Callable[[Any], str]) -> str:
+    """Nothing of a spec's gets into the text: `named` gives a name for any object."""
+    if expr.op == "const":
+        return named(expr.attr)
+    if expr.op in ("size", "scalar"):
+        leaf, field, axis = expr.attr
+        return f"leaves[{named(leaf)}]" + ("" if field == "value" else f".{field}[{axis}]")
+    if expr.op == "sum":
+        return " + ".join(operands)
+    if expr.op == "product":
+        return " * ".join([*operands, *([named(expr.attr)] if expr.attr != 1 else [])])
+    if form := _PYTHON.get(expr.op) or (expr.dtype == INDEX and _INDEX_ONLY.get(expr.op)):
+        return form.format(*operands)
+    return f"{named(_function(expr))}({', '.join(operands)})"
 
-    def __init__(self, results: Sequence[Expr]) -> None:
-        order = walk(results)
-        self.symbols = [expr for expr in order if expr.op in ("size", "scalar")]
-        constants = [expr for expr in order if expr.op == "const"]
-        derived = [expr for expr in order if expr.args]
-        slot = {expr: position for position, expr in enumerate((*self.symbols, *constants, *derived))}
-        self._constants = [expr.attr for expr in constants]
-        self._steps = [(_step(expr), [slot[arg] for arg in expr.args]) for expr in derived]
-        self._results = [slot[expr] for expr in results]
 
-    def __call__(self, symbol_values: Sequence[Any]) -> list[Any]:
-        values = [*symbol_values, *self._constants]
-        read = values.__getitem__
-        for step, operands in self._steps:
-            values.append(step(*map(read, operands)))
-        return [*map(read, self._results)]
+@functools.lru_cache(4096)
+def evaluator(*results: Expr) -> Evaluator:
+    namespace: dict[str, Any] = {}
+
+    def named(value: Any) -> str:
+        namespace[name := f"given{len(namespace)}"] = value
+        return name
+
+    names = {expr: f"v{number}" for number, expr in enumerate(walk(results))}
+    lines = [f"{name} = {_formula(expr, [names[arg] for arg in expr.args], named)}" for expr, name in names.items()]
+    lines.append(f"return [{', '.join(names[expr] for expr in results)}]")
+    exec("\n    ".join(["def evaluate(leaves):", *lines]), namespace)
+    return namespace["evaluate"]  # type: ignore[no-any-return]

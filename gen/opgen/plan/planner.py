@@ -13,9 +13,9 @@ from opgen.plan.fusion import Fusion, Target
 from opgen.plan.kernels import Kernel, Map, Rows, Runs, Segments, Sort, Test
 from opgen.plan.lower import Lowering
 from opgen.plan.memory import Buffer, Storage, on_device
-from opgen.plan.patterns.map import schedule_checks, schedule_map
+from opgen.plan.patterns.map import check_blocks, schedule_checks, schedule_map
 from opgen.plan.patterns.rows import schedule_rows
-from opgen.plan.patterns.runs import schedule_runs
+from opgen.plan.patterns.runs import schedule_few, schedule_runs
 from opgen.plan.patterns.segments import schedule_segments
 from opgen.plan.patterns.sort import schedule_sort
 from opgen.plan.patterns.step import Step, Workspace
@@ -29,8 +29,8 @@ class Plan:
     steps: list[Step]
     scratch: dict[Buffer, Expr]  # sizes in bytes
     checks: list[Check]
-    # Whether the other kernels meet every bad entry too, so that a deferred call can skip the check step.
-    checks_are_fused: bool
+    # Enough of the check step for what the other kernels do not check themselves, which is all a deferred call needs.
+    deferred_check_blocks: Expr
     is_wide: bool  # whether addresses need 64 bits
     labels: dict[Expr, str]
 
@@ -60,7 +60,7 @@ def plan(
         steps=_schedule(fusion.kernels, tests, before_checks, workspace),
         scratch=fusion.scratch,
         checks=list(dict.fromkeys(check.attr for check in checks)),
-        checks_are_fused=_meet_every_entry(fusion.kernels, targets, checks),
+        deferred_check_blocks=check_blocks(each.size for each in _left_unchecked(fusion.kernels, targets, checks)),
         is_wide=not holds(fits),
         labels=workspace.labels,
     )
@@ -80,14 +80,14 @@ def _staged(fusion: Fusion, targets: Sequence[Target]) -> list[Target]:
     return copies
 
 
-def _meet_every_entry(kernels: Iterable[Kernel], targets: Sequence[Target], checks: Sequence[Node]) -> bool:
+def _left_unchecked(kernels: Iterable[Kernel], targets: Sequence[Target], checks: Sequence[Node]) -> list[Node]:
     evaluated = {each.attr for kernel in kernels for each in on_device(kernel.all_formulas()) if each.op == "check"}
     read_whole = {target.node for target in targets}
     for node in reversed(walk(read_whole)):
         if node in read_whole and not node.is_empty and node.op != "slice":
             has_tail = node.op == "segment" and node.shape[0] is not node.args[2].size
             read_whole.update(node.args[2 if has_tail else node.op == "lookup" :])
-    return all(check in read_whole and check.attr in evaluated for check in checks)
+    return [check for check in checks if check not in read_whole or check.attr not in evaluated]
 
 
 def _schedule(kernels: Sequence[Kernel], tests: Sequence[Test], before_checks: int, workspace: Workspace) -> list[Step]:
@@ -103,6 +103,8 @@ def _schedule(kernels: Sequence[Kernel], tests: Sequence[Test], before_checks: i
                 steps += schedule_rows(kernel, workspace)
             case Segments():
                 steps += schedule_segments(kernel, workspace)
+            case Runs() if few := schedule_few(kernel, workspace):
+                steps += few
             case Runs():
                 if kernel.sort not in sorts:
                     sorts[kernel.sort] = schedule_sort(kernel.sort, workspace)

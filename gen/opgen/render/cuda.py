@@ -5,13 +5,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from opgen.dtypes import INDEX
 from opgen.graph.dag import walk
-from opgen.graph.expr import Expr
+from opgen.graph.expr import TRUE, ZERO, Expr, rewrite
 from opgen.graph.node import Node
 from opgen.plan.kernels import Accumulator, Grouped, Kernel, Map, Rows, Runs, Segments, Sort, Test
 from opgen.plan.memory import Buffer, on_device
 from opgen.plan.patterns.step import Step
 from opgen.plan.planner import Plan
+from opgen.plan.vectors import LANE
 from opgen.render.environment import environment
 from opgen.render.hole import Effect, Hole, start_function
 from opgen.render.symbols import Member, Symbols, c_type
@@ -117,12 +119,14 @@ def _accumulate(
 ) -> dict[str, str]:
     """The code that adds a batch to the accumulators, and then the code for those that follow a maximum."""
     hole.prepare([part for each in accumulators for part in (each.value, each.mask)])
+    loads = hole.take()
     additions: dict[bool, list[Effect]] = {False: [], True: []}
     for each in accumulators:
         formulas = (each.value, *([each.position] if each.node.mode.startswith("arg") else []))
         form = f"{hole.totals[each.node]}.add({', '.join(['{}'] * len(formulas))});"
         additions[each.follows is not None].append(Effect(form, formulas, per_lane(each.node), each.mask))
-    return {"accumulate": hole.run(additions[False], (), first_line), "follow": hole.run(additions[True], (), "")}
+    accumulate = (f"{loads}\nkeep_loads_above();\n" if loads else "") + hole.run(additions[False], (), first_line)
+    return {"accumulate": accumulate, "follow": hole.run(additions[True], (), "")}
 
 
 def _map(kernel: Map, context: _Context) -> dict[str, Any]:
@@ -168,27 +172,52 @@ def _grouped(kernel: Grouped, context: _Context, row: str, first_line: str) -> d
     symbols = context.symbols
     declared = context.declare(kernel.accumulators)
     totals = {node: f"state.{each.lane}" for node, each in declared.items()}
-    accumulate = Hole(symbols, {kernel.row: row, kernel.column: "column", kernel.entry: "entry[u]"}, totals)
-    hole = Hole(symbols, {kernel.row: "row", kernel.column: "column"}, totals)
-    finish = hole.run([], [each for each in kernel.stores if each.per_column])
-    if per_row := hole.run([], [each for each in kernel.stores if not each.per_column]):
-        finish = f"{finish}\nif (column > 0) return;\n{per_row}".strip()
+    variables = {kernel.row: row, kernel.column: "column", kernel.entry: "entry[u]"}
+    accumulate = Hole(symbols, variables, totals, may_give_up=True)
+    hole = Hole(symbols, {kernel.row: "row[u]", kernel.column: "column[u]"}, totals)
+    hole.prepare([part for each in kernel.stores for part in (each.address, each.value)])
+    finish = hole.run([], [each for each in kernel.stores if each.per_column], "")
+    per_row = [each for each in kernel.stores if not each.per_column]
+    finish += "\n" + hole.run([], per_row, "if (column[u] > 0) continue;") if per_row else ""
     return {
         "accumulators": list(declared.values()),
         **_accumulate(accumulate, kernel.accumulators, lambda node: declared[node].is_vector, first_line),
-        "finish": finish,
+        "finish": finish.strip(),
         "by_slices": symbols.divisor(context.step.sizes["slices"], "slices"),
     }
 
 
 def _segments(kernel: Segments, context: _Context) -> dict[str, Any]:
-    context.symbols.provide("offset_count", kernel.offsets.segments)
-    return _grouped(kernel, context, "row", "") | {"start": start_function(context.symbols, kernel.offsets)}
+    symbols = context.symbols
+    symbols.provide("offset_count", kernel.offsets.segments)
+    by_tile = symbols.divisor(context.step.sizes["tile"], "tile")
+    return _grouped(kernel, context, "row", "") | {"start": start_function(symbols, kernel.offsets), "by_tile": by_tile}
+
+
+def _prefetches(kernel: Runs, symbols: Symbols) -> str:
+    """For what the stores read at addresses that are known as soon as the row is."""
+    reads = [each for each in on_device([store.value for store in kernel.stores]) if each.op in ("load", "pack")]
+    places = [(each.attr, each.args[0]) for each in reads if each.args[1] is TRUE]
+    places += [(store.buffer, store.address) for store in kernel.stores if store.adds]
+    effects = [
+        Effect(f"prefetch(&{symbols.buffer(buffer)}[{{}}]);", tuple(rewrite([address], {LANE: ZERO}, {})), False)
+        for buffer, address in dict.fromkeys(places)
+        if kernel.row in address.variables and all(each.dtype == INDEX for each in on_device([address]))
+    ]
+    return Hole(symbols, {kernel.row: "row", kernel.column: "column"}).run(effects)
 
 
 def _runs(kernel: Runs, context: _Context) -> dict[str, Any]:
     by_vectors = context.symbols.divisor(kernel.columns // int(context.step.settings["VEC"]), "vectors")
-    return _grouped(kernel, context, "row[u]", "enter_run(row[u]);") | {"by_vectors": by_vectors}
+    filled = _grouped(kernel, context, "row[u]", "enter_run(row[u]);")
+    return filled | {"by_vectors": by_vectors, "expect": _prefetches(kernel, context.symbols)}
+
+
+def _few(kernel: Runs, context: _Context) -> dict[str, Any]:
+    sort, symbols = kernel.sort, context.symbols
+    keys = Hole(symbols, {sort.entry: "entry[u]"}).run([Effect("keep({}, entry[u]);", (sort.key,), False)], (), "")
+    payload = Hole(symbols, {sort.entry: "entry"}).run([Effect("return Key({});", (sort.payload,), False)])
+    return _runs(kernel, context) | {"keys": keys, "payload": payload}
 
 
 def _sort(sort: Sort, context: _Context) -> dict[str, Any]:
@@ -202,5 +231,6 @@ _HOLES: dict[str, Callable[[Any, _Context], dict[str, Any]]] = {
     "rows": _rows,
     "segments": _segments,
     "runs": _runs,
+    "few": _few,
     "sort": _sort,
 }

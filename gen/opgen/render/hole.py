@@ -44,9 +44,17 @@ class Effect:
 
 class Hole:
     def __init__(
-        self, symbols: Symbols, variables: Mapping[Expr, str], totals: Mapping[Node, str] | None = None
+        self,
+        symbols: Symbols,
+        variables: Mapping[Expr, str],
+        totals: Mapping[Node, str] | None = None,
+        may_give_up: bool = False,
     ) -> None:
-        """`variables` gives each loop variable's text; those that end in `[u]` differ between items."""
+        """`variables` gives each loop variable's text; those that end in `[u]` differ between items.
+
+        With `may_give_up`, code that is not CAREFUL returns false at a failed check, so what follows needs no guards.
+        """
+        self.may_give_up = may_give_up
         self.symbols = symbols
         self.totals = totals or {}
         variables = {each: text for each, text in variables.items() if each.op == "var"}
@@ -162,6 +170,7 @@ class Hole:
 
     def _stage(self, accesses: Sequence[Expr], per_item: bool) -> None:
         places = {}
+        checks = []
         for each in accesses:
             source = each.attr.name.partition("#")[0] if each.op in ("load", "pack") else ""
             hint = f"{source}_in" if source else {"check": "valid", "search": "segment"}[each.op]
@@ -170,10 +179,13 @@ class Hole:
             kind = f"Pack<{c_type(each.dtype)}, VEC>" if each.op == "pack" else c_type(each.dtype)
             unused = "[[maybe_unused]] " if each.op == "check" and self.uses[each] == 0 else ""
             self.outer.lines.append(f"{unused}{kind} {name}{'[ITEMS]' * per_item}{'[VEC]' * per_lane};")
+            checks += [f"all_true({name})"] * (each.op == "check" and self.may_give_up)
             places[each] = f"{name}{'[u]' * per_item}{'[w]' * per_lane}"
         with self._loop("item", "FOR(u, ITEMS)") if per_item else contextlib.nullcontext():
             self._by_lane([(LANE in each.variables, partial(self._access, each, places[each])) for each in accesses])
         self.outer.known |= places
+        if checks:
+            self.outer.lines.append(f"if (!CAREFUL && !({' && '.join(checks)})) return false;")
 
     def _by_lane(self, statements: Sequence[tuple[bool, Callable[[], str]]]) -> None:
         """Emits the statements that run once, and then those that run for each lane."""
@@ -198,7 +210,7 @@ class Hole:
             if self._varies_by_item(expr):
                 wanted = [" && ".join(["live[u]", *map(expressions.operand, wanted)])]
             arguments = [symbols.faults(), symbols.check_number(expr.attr), *texts, *wanted]
-            return f"{place} = check({', '.join(arguments)});"
+            return f"{place} = check{'<CAREFUL>' * self.may_give_up}({', '.join(arguments)});"
         buffer = symbols.buffer(expr.attr)
         if expr.op == "pack":
             return f"{place}.load({', '.join([f'{buffer} + {expressions.operand(texts[0])}', *wanted])});"

@@ -9,8 +9,8 @@ from typing import Any
 
 from opgen.render.cuda import Source
 
-# Takes the packed arguments and a stream.
-Launcher = Callable[[bytes, int], None]
+# Takes a number of blocks, the packed arguments and a stream.
+Launcher = Callable[[int, bytes, int], None]
 
 FAULT_FIELDS = 7
 
@@ -32,6 +32,10 @@ class Runtime(ABC):
     def __init__(self) -> None:
         self.modules: dict[Source, Any] = {}
 
+    def unit(self, source: Source, entry: str) -> Source:
+        """What is compiled for one entry point of `source`."""
+        return source
+
     def prepare(self, sources: Iterable[Source]) -> None:
         """Compiles, side by side, and loads those of `sources` that are new."""
         new = [source for source in dict.fromkeys(sources) if source not in self.modules]
@@ -50,7 +54,7 @@ class Runtime(ABC):
     def load(self, binary: bytes) -> Any: ...
 
     @abstractmethod
-    def launcher(self, source: Source, entry: str, blocks: int, threads: int) -> Launcher: ...
+    def launcher(self, source: Source, entry: str, threads: int) -> Launcher: ...
 
     @abstractmethod
     def new_fault_memory(self) -> FaultMemory: ...

@@ -25,7 +25,9 @@ _CAPTURE_MODE_RELAXED = 2
 _EVENT_WITHOUT_TIMING = 2
 _STREAM_NON_BLOCKING = 1
 _HOST_PORTABLE_AND_MAPPED = 3
-_LAUNCH_CONFIG = struct.Struct("@7IPPI4x")
+_LAUNCH_CONFIG = struct.Struct("@I24sP16s")
+# The launch attribute that lets a kernel start while the one before it ends; see `await_earlier_kernels`.
+_EARLY_START = ctypes.create_string_buffer(struct.pack("I4xI", 6, 1), 72)
 
 
 @functools.cache
@@ -105,6 +107,7 @@ class CudaRuntime(Runtime):
         self.context = _get("cuDevicePrimaryCtxRetain", c_void_p, device)
         major, minor = (_get("cuDeviceGetAttribute", c_int, each, device).value for each in _COMPUTE_CAPABILITY)
         self.arch = f"sm_{major}{minor}"
+        self.starts_early = major >= 9
         name = ctypes.create_string_buffer(256)
         _call("cuDeviceGetName", name, len(name), device)
         self.name = name.value.decode()
@@ -124,6 +127,10 @@ class CudaRuntime(Runtime):
         if not self.may_need_activating:
             _call("cuCtxSetCurrent", self.context)
 
+    def unit(self, source: Source, entry: str) -> Source:
+        # Entry points then compile side by side, and those that are never launched not at all.
+        return Source(source.text, (*source.macros, ("ONE_ENTRY", 1), (f"ENTRY_{entry}", 1)))
+
     def compile(self, source: Source) -> bytes:
         return nvrtc.compile_cubin(source, self.arch)
 
@@ -131,20 +138,15 @@ class CudaRuntime(Runtime):
         with self.activated(), _allowed_during_capture():
             return _get("cuModuleLoadData", c_void_p, binary)  # type: ignore[no-any-return]
 
-    @functools.cache  # noqa: B019 (a runtime lives as long as the process)
-    def _function(self, source: Source, entry: str) -> c_void_p:
+    def launcher(self, source: Source, entry: str, threads: int) -> Launcher:
         with self.activated(), _allowed_during_capture():
-            return _get("cuModuleGetFunction", c_void_p, self.modules[source], entry.encode())  # type: ignore[no-any-return]
+            function = _get("cuModuleGetFunction", c_void_p, self.modules[source], entry.encode())
+        launch_kernel, configure = _driver().cuLaunchKernelEx, _LAUNCH_CONFIG.pack
+        shape = struct.pack("6I", 1, 1, threads, 1, 1, 0)
+        attributes = struct.pack("PI", ctypes.addressof(_EARLY_START), self.starts_early)
 
-    def launcher(self, source: Source, entry: str, blocks: int, threads: int) -> Launcher:
-        function, launch_kernel, configure = (
-            self._function(source, entry),
-            _driver().cuLaunchKernelEx,
-            _LAUNCH_CONFIG.pack,
-        )
-
-        def launch(arguments: bytes, stream: int) -> None:
-            config = configure(blocks, 1, 1, threads, 1, 1, 0, stream, 0, 0)
+        def launch(blocks: int, arguments: bytes, stream: int) -> None:
+            config = configure(blocks, shape, stream, attributes)
             if status := launch_kernel(config, function, byref(c_char_p(arguments)), None):
                 _fail(status, f"launching {entry}")
 

@@ -47,7 +47,7 @@ class DLPack(Library):
         library = library_of(type(view))
         assert library is not None
         view, address, key = library.read(view)
-        return _Viewed(array, view, library), address, key
+        return _Viewed(array, view, library), address, (*key, library)  # type: ignore[misc]
 
     def layout(self, array: _Viewed) -> Layout:
         return array.library.layout(array.view)
@@ -58,8 +58,11 @@ class DLPack(Library):
     def runtime(self, array: _Viewed) -> Runtime:
         return array.library.runtime(array.view)
 
-    def allocator(self, like: _Viewed, shape: tuple[int, ...], dtype: str) -> Allocator:
-        return like.library.allocator(like.view, shape, dtype)
+    def allocator(self, like: _Viewed, dtype: str) -> Allocator:
+        return like.library.allocator(like.view, dtype)
+
+    def address_getter(self, like: _Viewed) -> Callable[[Any], int]:
+        return like.library.address_getter(like.view)
 
     def stream_getter(self, like: _Viewed) -> Callable[[], int]:
         return like.library.stream_getter(like.view)

@@ -86,11 +86,11 @@ class HostRuntime(Runtime):
             # PyDLL keeps the interpreter's lock, and so makes threads take turns at the emulator's state.
             return ctypes.PyDLL(file.name)
 
-    def launcher(self, source: Source, entry: str, blocks: int, threads: int) -> Launcher:
+    def launcher(self, source: Source, entry: str, threads: int) -> Launcher:
         function = getattr(self.modules[source], f"launch_{entry}")
         function.restype = ctypes.c_bool
 
-        def launch(arguments: bytes, stream: int) -> None:
+        def launch(blocks: int, arguments: bytes, stream: int) -> None:
             if not function(blocks, threads, arguments, self.stacks_address, ctypes.c_ulong(_STACK_BYTES)):
                 raise RuntimeError(f"the threads of {entry} wait for each other for ever")
 

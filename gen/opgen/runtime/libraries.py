@@ -3,6 +3,7 @@
 import functools
 import importlib
 import math
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -15,11 +16,12 @@ from opgen.runtime.base import Runtime
 from opgen.runtime.cuda import cuda_runtime
 from opgen.runtime.host import host_runtime
 
-# Gives a new array and its address.
-Allocator = Callable[[], tuple[Any, int]]
+# Takes a shape, and gives a function that makes such arrays.
+Allocator = Callable[[tuple[int, ...]], Callable[[], Any]]
 Picker = Callable[[list[Any]], Sequence[Any]]
-# Takes a call's values, with the data and arrays that were read from them, and gives what the call returns.
-Route = Callable[[Sequence[Any], list[Any], list[Any]], Any]
+# Takes a call's values, with the key, data and arrays that were read from them. Gives what the call returns, or
+# None to let it go straight to its kernels.
+Detour = Callable[[Sequence[Any], Any, list[Any], list[Any]], Any]
 
 
 class Library(ABC):
@@ -32,7 +34,7 @@ class Library(ABC):
     def read(self, array: Any) -> tuple[Any, int, Hashable]:
         """The array to use, its address, and a key that settles all that the methods below give for it.
 
-        This runs on every call.
+        This runs on every call. The key starts like a `Layout`: dtype, shape, and strides or None.
         """
 
     @abstractmethod
@@ -42,7 +44,11 @@ class Library(ABC):
     def runtime(self, array: Any) -> Runtime: ...
 
     @abstractmethod
-    def allocator(self, like: Any, shape: tuple[int, ...], dtype: str) -> Allocator: ...
+    def allocator(self, like: Any, dtype: str) -> Allocator: ...
+
+    @abstractmethod
+    def address_getter(self, like: Any) -> Callable[[Any], int]:
+        """For the arrays that `allocator` makes."""
 
     def dtype(self, array: Any) -> str:
         return _dtype_name(array.dtype)
@@ -57,9 +63,9 @@ class Library(ABC):
         """`pick` takes a call's results from its arrays, of which the caller's at `written` were changed."""
         return pick
 
-    def route(self, op: Any, values: Sequence[Any], arrays: Sequence[Any], direct: Route) -> Route:
-        """What a plain call of `op` does, for arrays with the same key as these."""
-        return direct
+    def detour(self, op: Any, arrays: Sequence[Any]) -> Detour | None:
+        """Lets a framework step into the plain calls of `op` on arrays like these, whatever their sizes."""
+        return None
 
 
 @functools.cache
@@ -89,8 +95,9 @@ class _NumPy(Library):
         if not (array.flags.aligned and array.dtype.isnative):
             array = np.array(array, array.dtype.newbyteorder("="))
             array.flags.writeable = False
-        address = array.ctypes.data
-        return array, address, (array.dtype, array.shape, array.strides, address & 15, array.flags.writeable)
+        address, flags = array.ctypes.data, array.flags
+        strides = None if flags.c_contiguous else array.strides
+        return array, address, (array.dtype, array.shape, strides, address & 15, flags.writeable)
 
     def layout(self, array: Any) -> Layout:
         if isinstance(array, np.ma.MaskedArray):
@@ -100,12 +107,11 @@ class _NumPy(Library):
     def runtime(self, array: Any) -> Runtime:
         return host_runtime()
 
-    def allocator(self, like: Any, shape: tuple[int, ...], dtype: str) -> Allocator:
-        def allocate() -> tuple[Any, int]:
-            array = np.empty(shape, dtypes.NUMPY[dtype])
-            return array, array.ctypes.data
+    def allocator(self, like: Any, dtype: str) -> Allocator:
+        return lambda shape: functools.partial(np.empty, shape, dtypes.NUMPY[dtype])
 
-        return allocate
+    def address_getter(self, like: Any) -> Callable[[Any], int]:
+        return operator.attrgetter("ctypes.data")
 
     def is_writable(self, array: Any) -> bool:
         return bool(array.flags.writeable)
@@ -117,8 +123,8 @@ class _CuPy(Library):
 
     def read(self, array: Any) -> tuple[Any, int, Hashable]:
         memory = array.data
-        address = memory.ptr
-        return array, address, (array.dtype, array.shape, array.strides, address & 15, memory.device_id)
+        address, strides = memory.ptr, None if array._c_contiguous else array.strides
+        return array, address, (array.dtype, array.shape, strides, address & 15, memory.device_id)
 
     def layout(self, array: Any) -> Layout:
         return _strided_layout(array, array.data.ptr)
@@ -126,14 +132,11 @@ class _CuPy(Library):
     def runtime(self, array: Any) -> Runtime:
         return cuda_runtime(array.data.device_id)
 
-    def allocator(self, like: Any, shape: tuple[int, ...], dtype: str) -> Allocator:
-        new, element = self.cupy.ndarray, dtypes.NUMPY[dtype]
+    def allocator(self, like: Any, dtype: str) -> Allocator:
+        return lambda shape: functools.partial(self.cupy.ndarray, shape, dtypes.NUMPY[dtype])
 
-        def allocate() -> tuple[Any, int]:
-            array = new(shape, element)
-            return array, array.data.ptr
-
-        return allocate
+    def address_getter(self, like: Any) -> Callable[[Any], int]:
+        return operator.attrgetter("data.ptr")
 
     def stream_getter(self, like: Any) -> Callable[[], int]:
         current, device = self.cupy.cuda.get_current_stream, like.data.device_id

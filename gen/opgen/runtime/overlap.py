@@ -27,6 +27,8 @@ def _phantom(layout: Layout, address: int) -> Any:
 
 
 def _byte_range(layout: Layout) -> tuple[int, int]:
+    if layout.strides is None:
+        return 0, layout.size * dtypes.itemsize(layout.dtype)
     origin = 2**62
     low, high = np.lib.array_utils.byte_bounds(_phantom(layout, origin))
     return low - origin, high - origin

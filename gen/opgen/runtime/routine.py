@@ -1,17 +1,20 @@
 """One task of one op, for any arguments: finds or generates the variant that serves a call, and runs it."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
+
+import numpy as np
 
 from opgen.graph.arguments import leaves_of
 from opgen.program import generate
 from opgen.runtime import signature as signatures
 from opgen.runtime.base import Runtime
 from opgen.runtime.libraries import Library
-from opgen.runtime.overlap import Found, OverlapTest, overlaps_itself
+from opgen.runtime.overlap import Found, overlaps_itself
 from opgen.runtime.prepared import Prepared
-from opgen.runtime.signature import read
-from opgen.runtime.variant import Variant
+from opgen.runtime.signature import Key, Signature, read, without_sizes
+from opgen.runtime.variant import Loaded, Variant
 from opgen.spec.model import Spec
 from opgen.tasks import Task, label_of
 
@@ -27,6 +30,17 @@ def remembered(known: dict[Hashable, V], key: Hashable, value: V) -> V:
     return value
 
 
+@dataclass(slots=True)
+class _Form:
+    """Calls that differ only in their sizes and integers, and so need checking only once."""
+
+    signature: Signature
+    library: Library
+    runtime: Runtime
+    leaves_for: Callable[[Key], dict[str, Any]]
+    loaded: dict[Found, list[Loaded]] = field(default_factory=dict)
+
+
 class Routine:
     def __init__(self, spec: Spec, task: Task, names: Sequence[str]) -> None:
         """`names` says what the values of a call are: the spec's parameters, and then the task's own."""
@@ -34,7 +48,9 @@ class Routine:
         self.task = task
         self.names = names
         self.parameters = {parameter.name: parameter for parameter in spec.parameters}
+        self.choices = [names.index(name) for name in spec.choices if name in names]
         self.variants: dict[Hashable, list[Variant]] = {}
+        self.forms: dict[Hashable, _Form] = {}
         self.prepared: dict[Hashable, Prepared] = {}
 
     def run(self, values: Sequence[Any]) -> tuple[Sequence[Any], Prepared]:
@@ -43,24 +59,38 @@ class Routine:
         data: list[Any] = []
         arrays: list[Any] = []
         read(values, key, data, arrays)
-        prepared = self.find(tuple(key), values, data, arrays)
+        prepared = self.find(values, tuple(key), data, arrays)
         return prepared.run(data, arrays), prepared
 
-    def find(self, key: Hashable, values: Sequence[Any], data: list[Any], arrays: list[Any]) -> Prepared:
-        prepared = self.prepared.get(key) or self._prepare(key, values, arrays, ())
+    def find(self, values: Sequence[Any], key: Key, data: list[Any], arrays: list[Any]) -> Prepared:
+        prepared = self.prepared.get(key) or remembered(self.prepared, key, self._prepare(values, key, arrays, ()))
         if prepared.find_overlaps and (found := prepared.find_overlaps(data)):
-            return self.prepared.get((key, found)) or self._prepare((key, found), values, arrays, found)
+            known = self.prepared.get((key, found))
+            return known or remembered(self.prepared, (key, found), self._prepare(values, key, arrays, found))
         return prepared
 
-    def check(self, values: Sequence[Any], arrays: list[Any]) -> tuple[signatures.Signature, Library, Runtime]:
+    def _prepare(self, values: Sequence[Any], key: Key, arrays: list[Any], found: Found) -> Prepared:
+        # Anything but a valid choice may be unhashable, and is refused by its type.
+        choices = [each for at in self.choices if isinstance(each := values[at], str | int | np.generic)]
+        form_key = without_sizes(key), *choices
         try:
-            signature = signatures.check(self.parameters, dict(zip(self.names, values, strict=True)), arrays)
-            return signature, *signatures.common_home(signature, arrays)
+            form = self.forms.get(form_key) or remembered(self.forms, form_key, self._checked(values, key, arrays))
+            leaves = form.leaves_for(key)
         except (TypeError, ValueError) as error:
             raise type(error)(f"{self.spec.name}: {error}") from None
+        for loaded in form.loaded.setdefault(found, []):
+            if loaded.variant.serves(leaves):
+                return loaded.bind(leaves)
+        loaded = self._load(self._checked(values, key, arrays), arrays, found)
+        form.loaded[found].append(loaded)
+        return loaded.bind(leaves)
 
-    def _prepare(self, key: Hashable, values: Sequence[Any], arrays: list[Any], found: Found) -> Prepared:
-        signature, library, runtime = self.check(values, arrays)
+    def _checked(self, values: Sequence[Any], key: Key, arrays: list[Any]) -> _Form:
+        signature = signatures.check(self.parameters, dict(zip(self.names, values, strict=True)), arrays)
+        return _Form(signature, *signatures.common_home(signature, arrays), signature.resizer(key, self.parameters))
+
+    def _load(self, form: _Form, arrays: list[Any], found: Found) -> Loaded:
+        signature = form.signature
         leaves = leaves_of(signature.arguments)
         variants = self.variants.setdefault((*signature.structure, found), [])
         variant = next((each for each in variants if each.serves(leaves)), None)
@@ -70,14 +100,9 @@ class Routine:
                 overlaps.setdefault(written, {})[other] = is_same
             variant = Variant(generate(self.spec, self.task, signature.arguments, overlaps))
             variants.append(variant)
-        written_leaves = [result.given for result in variant.program.goal.results if result.given]
-        for leaf in written_leaves:
-            if not library.is_writable(arrays[signature.array_slots[leaf]]):
+        for leaf in filter(None, (result.given for result in variant.program.goal.results)):
+            if not form.library.is_writable(arrays[signature.array_slots[leaf]]):
                 raise ValueError(f"{self.spec.name}: {label_of(leaf)} is read-only, unaligned or byte-swapped")
             if overlaps_itself(leaves[leaf]):
                 raise ValueError(f"{self.spec.name}: {label_of(leaf)} is written, but its elements share memory")
-        prepared = variant.bind(signature, leaves, library, runtime, arrays[0])
-        if written_leaves:
-            layouts = {leaf: leaves[leaf] for leaf in signature.array_slots}
-            prepared.find_overlaps = OverlapTest(layouts, signature.slots, written_leaves)
-        return remembered(self.prepared, key, prepared)
+        return Loaded(variant, signature, form.library, form.runtime, arrays[0])

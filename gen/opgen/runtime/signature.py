@@ -1,18 +1,20 @@
 """Reading a call's values: quickly into a key on every call, and with full checks on a new key."""
 
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from opgen.errors import did_you_mean
-from opgen.graph.arguments import Layout, members
+from opgen.graph.arguments import Layout, leaves_of, members
 from opgen.runtime.base import Runtime
 from opgen.runtime.libraries import Library, library_of
 from opgen.spec.model import ArrayType, Choice, Parameter, ScalarType
 from opgen.tasks import SCALE, label_of
+
+Key = tuple[Any, ...]
 
 # What a value adds to the key: itself, only its type, its members, or what its library's reader gives.
 _ITSELF, _TYPE, _MEMBERS = object(), object(), object()
@@ -33,23 +35,36 @@ _readers = _Readers()
 
 
 def read(values: Iterable[Any], key: list[Any], data: list[Any], arrays: list[Any]) -> None:
-    """Gives each leaf one slot in `data`: an array's address, or else the value itself."""
+    """Gives each leaf one slot in `data`: an array's address, or else the value itself.
+
+    The key gets a pair for each leaf, its type and its details, and one for each list, its length and None.
+    """
     for value in values:
         kind = type(value)
         reader = _readers[kind]
         if reader is _ITSELF:
             key += kind, value
         elif reader is _TYPE:
-            key.append(kind)
+            key += kind, None
         elif reader is _MEMBERS:
-            key.append(len(value))
+            key += len(value), None
             read(value, key, data, arrays)
             continue
         else:
-            array, value, layout = reader(value)
-            key += kind, layout
+            array, value, details = reader(value)
+            key += kind, details
             arrays.append(array)
         data.append(value)
+
+
+def without_sizes(key: Key) -> Hashable:
+    """What is left of a key without its integers and choices, and without the sizes of plain contiguous arrays."""
+    layouts = [
+        each if each[2] is not None or 0 in each[1] else (each[0], len(each[1]), each[3:])
+        for each in key[1::2]
+        if isinstance(each, tuple)
+    ]
+    return key[::2], *layouts
 
 
 @dataclass
@@ -61,6 +76,29 @@ class Signature:
     array_slots: dict[str, int] = field(default_factory=dict)
     # All that generation depends on without a guard.
     structure: list[Any] = field(default_factory=list)
+
+    def resizer(self, key: Key, parameters: Mapping[str, Parameter]) -> Callable[[Key], dict[str, Any]]:
+        """Gives the leaves of any call that differs from this one, whose key is `key`, in sizes and integers alone."""
+        leaves = leaves_of(self.arguments)
+        places = dict(
+            zip(self.slots, (at + 1 for at in range(0, len(key), 2) if type(key[at]) is not int), strict=True)
+        )
+        arrays = [(leaf, places[leaf], type(old), *old) for leaf, old in leaves.items() if isinstance(old, Layout)]
+        integers = [
+            (leaf, places[leaf], type(old).__name__)
+            for leaf, old in leaves.items()
+            if isinstance(old, int) and isinstance(parameters[leaf.partition("[")[0]].type, ScalarType)
+        ]
+
+        def resized(key: Key) -> dict[str, Any]:
+            new = leaves.copy()
+            for leaf, at, kind, dtype, _, strides, alignment in arrays:
+                new[leaf] = kind(dtype, tuple(key[at][1]), strides, alignment)
+            for leaf, at, element in integers:
+                new[leaf] = _scalar(leaf, element, key[at])
+            return new
+
+        return resized
 
 
 def is_array(value: Any) -> bool:

@@ -1,20 +1,23 @@
-"""A generated program, ready to be bound to the sizes of a call."""
+"""A generated program, loaded for one form of call and then bound to that call's sizes.
+
+Batches often differ in size from one call to the next, so binding does as little as it can.
+"""
 
 import itertools
 import operator
 import struct
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from opgen import dtypes
-from opgen.graph.evaluate import Evaluator
-from opgen.graph.expr import Expr
+from opgen.graph.evaluate import evaluator
+from opgen.graph.expr import Expr, ceil_div, index
 from opgen.plan.memory import Buffer
 from opgen.program import Program, buffer_name
 from opgen.render.symbols import Member
 from opgen.runtime import faults
-from opgen.runtime.base import Runtime
+from opgen.runtime.base import Launcher, Runtime
 from opgen.runtime.libraries import Library, Picker
+from opgen.runtime.overlap import OverlapTest
 from opgen.runtime.prepared import Launch, Prepared
 from opgen.runtime.signature import Signature
 
@@ -26,116 +29,148 @@ def _wrapped(value: Any, code: str) -> Any:
     return value if code == "d" else (int(value) + 2**63) % 2**64 - 2**63
 
 
+def _picker(slots: Sequence[int]) -> Picker:
+    """`itemgetter`, but always giving a sequence."""
+    if len(slots) > 1:
+        return operator.itemgetter(*slots)
+    return operator.itemgetter(slice(slots[0], slots[0] + 1) if slots else slice(0))
+
+
 class Variant:
     def __init__(self, program: Program) -> None:
         self.program = program
         self.first_check = faults.register(program.graph.spec.name, program.plan.checks)
         guards = program.assumptions.guards
-        self.guards, self.outcomes = Evaluator(list(guards)), list(guards.values())
-        members = [member for kernel in program.kernels for member in kernel.members]
-        launches = [launch for kernel in program.kernels for launch in kernel.step.launches]
-        self.sizes = list(
-            dict.fromkeys(
-                itertools.chain(
-                    (each.value for each in members if isinstance(each.value, Expr) and not each.changes_per_call),
-                    (size for launch in launches for size in (launch.blocks, *launch.sizes.values())),
-                    (size for result in program.goal.results for size in result.node.shape),
-                    program.plan.scratch.values(),
-                )
-            )
+        self.guards, self.outcomes = evaluator(*guards), list(guards.values())
+
+    def serves(self, leaves: Mapping[str, Any]) -> bool:
+        return self.guards(leaves) == self.outcomes
+
+
+class _Entry(NamedTuple):
+    """A launch, but for its sizes."""
+
+    start: Launcher
+    blocks: int  # where among the sizes
+    pack: Callable[..., bytes]
+    pick: Picker
+    codes: str  # of the arguments that follow from the sizes
+    pick_sizes: Picker
+    is_check: bool
+
+
+class Loaded:
+    """A variant on one device, for one library's arrays."""
+
+    def __init__(self, variant: Variant, signature: Signature, library: Library, runtime: Runtime, like: Any) -> None:
+        self.variant, self.runtime, self.signature = variant, runtime, signature
+        self.program = program = variant.program
+        results = program.goal.results
+        fresh = [result for result in results if result.given is None]
+        self.written = [result.given for result in results if result.given]
+        self.sizes: dict[Expr, int] = {}
+        self.allocators = [(library.allocator(like, each.dtype), self._sizes(each.node.shape)) for each in fresh]
+        self.scratch_allocator = library.allocator(like, "uint8")
+        self.scratch_spans = self._sizes(
+            [ceil_div(each, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT for each in program.plan.scratch.values()]
         )
-        self.evaluate_sizes = Evaluator(self.sizes)
+        members = [member for kernel in program.kernels for member in kernel.members]
         # Formulas in float scalars, which are worked out anew on every call.
         self.derived = {
             each.value: each.code
             for each in members
             if isinstance(each.value, Expr) and each.changes_per_call and each.value.op != "scalar"
         }
-        self.evaluate_derived = Evaluator([*self.derived, *program.assumptions.assertions])
-
-    def serves(self, leaves: Mapping[str, Any]) -> bool:
-        return self.guards([symbol.attr.read(leaves) for symbol in self.guards.symbols]) == self.outcomes
-
-    def bind(
-        self, signature: Signature, leaves: Mapping[str, Any], library: Library, runtime: Runtime, like: Any
-    ) -> Prepared:
-        program, name = self.program, self.program.graph.spec.name
-        values = self.evaluate_sizes([symbol.attr.read(leaves) for symbol in self.evaluate_sizes.symbols])
-        size = dict(zip(self.sizes, values, strict=True))
-        results = program.goal.results
-        allocators = [
-            library.allocator(like, tuple(size[each] for each in result.node.shape), result.dtype)
-            for result in results
-            if result.given is None
-        ]
-        spans = (-(-size[each] // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT for each in program.plan.scratch.values())
-        *offsets, scratch_bytes = itertools.accumulate(spans, initial=0)
-
+        self.evaluate_derived = evaluator(*self.derived, *program.assumptions.assertions)
         # The order in which `Prepared.run` extends a call's data.
-        added = [buffer_name(result) for result in results if result.given is None]
-        added += [buffer.name for buffer in program.plan.scratch]
-        slots: dict[Any, int] = dict(signature.slots)
-        slots |= {each: at for at, each in enumerate([*added, ":faults", ":gate", *self.derived], len(slots))}
+        added = [*map(buffer_name, fresh), *(each.name for each in program.plan.scratch), ":faults", ":gate"]
+        self.slots: dict[Any, int] = dict(signature.slots)
+        self.slots |= {each: at for at, each in enumerate([*added, *self.derived], len(self.slots))}
+        self.is_trusted = program.goal.is_trusted
+        self.entries = list(self._entries())
+        self.deferred_check_blocks = self._size(program.plan.deferred_check_blocks)
+        self.evaluate_sizes = evaluator(*self.sizes)
 
-        def slot(member: Member) -> int:
-            if isinstance(member.value, Expr):
-                return slots[member.value.attr.leaf if member.value.op == "scalar" else member.value]
-            return slots[member.value.name if isinstance(member.value, Buffer) else f":{member.value}"]
+        self.has_checks = any(entry.is_check for entry in self.entries)
+        self.updates = any(result.updates for result in results)
+        self.pins_scratch = not library.reserves_memory_for_graphs
+        self.stream, self.address = library.stream_getter(like), library.address_getter(like)
+        counter = itertools.count(len(signature.array_slots))
+        places = [signature.array_slots[result.given] if result.given else next(counter) for result in results]
+        self.results = library.finisher(like, _picker(places), [signature.array_slots[each] for each in self.written])
 
-        runtime.prepare(kernel.source for kernel in program.kernels)
-        launches = []
-        for kernel in program.kernels:
+    def _size(self, size: Expr) -> int:
+        return self.sizes.setdefault(size, len(self.sizes))
+
+    def _sizes(self, sizes: Sequence[Expr]) -> Picker:
+        return _picker(list(map(self._size, sizes)))
+
+    def _slot(self, member: Member) -> int:
+        if isinstance(member.value, Expr):
+            return self.slots[member.value.attr.leaf if member.value.op == "scalar" else member.value]
+        return self.slots[member.value.name if isinstance(member.value, Buffer) else f":{member.value}"]
+
+    def _entries(self) -> Iterator[_Entry]:
+        launches = [
+            (kernel, launch, self.runtime.unit(kernel.source, launch.entry))
+            for kernel in self.program.kernels
+            for launch in kernel.step.launches
+            if not (launch.entry == "check" and self.is_trusted)
+        ]
+        self.runtime.prepare(unit for *_, unit in launches)
+        for kernel, launch, unit in launches:
             changing = [member for member in kernel.members if member.changes_per_call]
             fixed = kernel.members[len(changing) :]
-            codes = "".join(member.code for member in fixed)
-            for launch in kernel.step.launches:
-                sources = (launch.sizes.get(member.name, member.value) for member in fixed)
-                numbers = (size[each] if isinstance(each, Expr) else self.first_check for each in sources)
-                constants = struct.pack(f"{codes}0q", *map(_wrapped, numbers, codes))
-                pack = struct.Struct("".join(member.code for member in changing) + f"{len(constants)}s").pack
-                if (blocks := size[launch.blocks]) and not (launch.entry == "check" and program.goal.is_trusted):
-                    start = runtime.launcher(kernel.source, f"{name}_{launch.entry}", blocks, launch.threads)
-                    pick = _picker([slot(member) for member in changing])
-                    launches.append(Launch(start, pack, pick, constants, launch.entry == "check"))
-        fresh = itertools.count(len(signature.array_slots))
-        places = [signature.array_slots[result.given] if result.given else next(fresh) for result in results]
+            codes = "".join(member.code for member in fixed) + "0q"
+            sizes = (launch.sizes.get(member.name, member.value) for member in fixed)
+            yield _Entry(
+                start=self.runtime.launcher(unit, f"{self.program.graph.spec.name}_{launch.entry}", launch.threads),
+                blocks=self._size(launch.blocks),
+                pack=struct.Struct("".join(each.code for each in changing) + f"{struct.calcsize(codes)}s").pack,
+                pick=_picker(list(map(self._slot, changing))),
+                codes=codes,
+                pick_sizes=self._sizes([e if isinstance(e, Expr) else index(self.variant.first_check) for e in sizes]),
+                is_check=launch.entry == "check",
+            )
+
+    def bind(self, leaves: dict[str, Any]) -> Prepared:
+        sizes = self.evaluate_sizes(leaves)
+        launches: list[Launch] = []
+        deferred: list[Launch] = []
+        for start, blocks, pack, pick, codes, pick_sizes, is_check in self.entries:
+            try:
+                constants = struct.pack(codes, *pick_sizes(sizes))
+            except struct.error:
+                constants = struct.pack(codes, *map(_wrapped, pick_sizes(sizes), codes))
+            if count := sizes[blocks]:
+                launches.append((start, count, pack, pick, constants, is_check))
+            # An update must know about every bad entry before it writes anything.
+            if count := sizes[self.deferred_check_blocks] if is_check and not self.updates else count:
+                deferred.append((start, count, pack, pick, constants, is_check))
+        *offsets, scratch_bytes = itertools.accumulate(self.scratch_spans(sizes), initial=0)
+        arrays = self.signature.array_slots
         return Prepared(
-            variant=self,
-            runtime=runtime,
-            stream=library.stream_getter(like),
-            allocators=allocators,
-            scratch=library.allocator(like, (scratch_bytes,), "uint8") if offsets else None,
-            scratch_offsets=offsets,
-            pins_scratch=not library.reserves_memory_for_graphs,
-            derive=self._deriver(signature, leaves) if self.evaluate_derived.symbols else None,
-            launches=launches,
-            results=library.finisher(like, _picker(places), [at for at in places if at < len(signature.array_slots)]),
-            updates=any(result.updates for result in results),
+            self,
+            [allocator(tuple(shape(sizes))) for allocator, shape in self.allocators],
+            self.scratch_allocator((scratch_bytes,)) if offsets else None,
+            offsets,
+            self._deriver(leaves) if self.derived or self.program.assumptions.assertions else None,
+            launches,
+            deferred,
+            OverlapTest({leaf: leaves[leaf] for leaf in arrays}, self.slots, self.written) if self.written else None,
         )
 
-    def _deriver(self, signature: Signature, leaves: Mapping[str, Any]) -> Callable[[list[Any]], list[Any]]:
-        symbols, codes = self.evaluate_derived.symbols, list(self.derived.values())
-        floats = [
-            (at, signature.slots[each.attr.leaf]) for at, each in enumerate(symbols) if dtypes.is_float(each.dtype)
-        ]
-        known = [symbol.attr.read(leaves) for symbol in symbols]
-        messages = list(self.program.assumptions.assertions.values())
+    def _deriver(self, leaves: dict[str, Any]) -> Callable[[list[Any]], list[Any]]:
+        codes, messages = list(self.derived.values()), list(self.program.assumptions.assertions.values())
+        floats = [(leaf, self.slots[leaf]) for leaf, value in leaves.items() if type(value) is float]
 
         def derive(data: list[Any]) -> list[Any]:
-            current = known.copy()
-            for at, slot in floats:
-                current[at] = float(data[slot])
+            current = leaves.copy()
+            for leaf, slot in floats:
+                current[leaf] = float(data[slot])
             values = self.evaluate_derived(current)
-            for holds, message in zip(values[len(codes) :], messages, strict=True):
-                if not holds:
-                    raise ValueError(f"{self.program.graph.spec.name}: {message}")
+            if messages and not all(holds := values[len(codes) :]):
+                raise ValueError(f"{self.program.graph.spec.name}: {messages[holds.index(False)]}")
             return list(map(_wrapped, values, codes))
 
         return derive
-
-
-def _picker(slots: Sequence[int]) -> Picker:
-    """`itemgetter`, but always giving a sequence."""
-    if len(slots) > 1:
-        return operator.itemgetter(*slots)
-    return operator.itemgetter(slice(slots[0], slots[0] + 1) if slots else slice(0))

@@ -61,34 +61,47 @@ class Derivative:
         else:
             self.task, needed = Higher(call.task, wrt), tensors
             order = self.task.order
-        self.keeps_input = [leaf in needed for leaf in tensors]
         self.kept_results = [at for at, name in enumerate(results) if order == 1 and name in needed]
         seeds = [seed_name(name.removesuffix(".new"), order) for name in results]
         self.names = (*call.names, *(results[at] for at in self.kept_results), *seeds)
         self.routine = call.op.routine(self.task, self.names)
-        standins = iter(
-            None if leaf in needed else Standin(dtype_name(t), tuple(t.shape)) for leaf, t in tensors.items()
-        )
-        # For each value with tensors: its position, and what takes the place of those that are not kept.
-        self.places = [
-            (at, [next(standins) for _ in value] if type(value) is list else next(standins))
-            for at, value in enumerate(call.values)
-            if any(isinstance(each, Tensor) for _, each in members("", value))
-        ]
+        self.lists = [at for at, value in enumerate(call.values) if type(value) is list]
+        # Where the tensors are: a value's position, and a member's or None. Those that are not kept leave a dtype.
+        self.kept: list[tuple[int, int | None]] = []
+        self.dropped: list[tuple[int, int | None, str]] = []
+        for at, (name, value) in enumerate(zip(call.op.names + call.names, call.values, strict=True)):
+            for number, (leaf, each) in enumerate(members(name, value)):
+                place = at, number if at in self.lists else None
+                if leaf in tensors and leaf in needed:
+                    self.kept.append(place)
+                elif leaf in tensors:
+                    self.dropped.append((*place, dtype_name(each)))
 
-    def remember(self, ctx: Any, values: Sequence[Any], tensors: Sequence[Tensor], results: Sequence[Tensor]) -> None:
-        kept = [each for each, keeps in zip(tensors, self.keeps_input, strict=True) if keeps]
-        ctx.save_for_backward(*kept, *[results[at] for at in self.kept_results])
+    def _copied(self, values: Sequence[Any]) -> list[Any]:
+        copy = list(values)
+        for at in self.lists:
+            copy[at] = list(copy[at])
+        return copy
+
+    def remember(self, ctx: Any, values: Sequence[Any], results: Sequence[Tensor]) -> None:
+        rest, kept = self._copied(values), []
+        for at, member in self.kept:
+            holder, at = (rest, at) if member is None else (rest[at], member)
+            kept.append(holder[at])
+            holder[at] = None
+        for at, member, dtype in self.dropped:
+            holder, at = (rest, at) if member is None else (rest[at], member)
+            holder[at] = Standin(dtype, tuple(holder[at].shape))
+        ctx.save_for_backward(*kept, *map(results.__getitem__, self.kept_results))
         ctx.set_materialize_grads(False)
-        ctx.derivative, ctx.values = self, listed(values)
-        for at, standin in self.places:
-            ctx.values[at] = standin
+        ctx.derivative, ctx.values = self, rest
 
     def values(self, ctx: Any, gradients: Sequence[Tensor | None]) -> list[Any]:
         """Those of the call that gives the gradients."""
-        saved, values = iter(ctx.saved_tensors), ctx.values.copy()
-        for at, standin in self.places:
-            values[at] = [each or next(saved) for each in standin] if type(standin) is list else standin or next(saved)
+        saved, values = iter(ctx.saved_tensors), self._copied(ctx.values)
+        for at, member in self.kept:
+            holder, at = (values, at) if member is None else (values[at], member)
+            holder[at] = next(saved)
         return [*values, *saved, *gradients]
 
     def per_tensor(self, found: Sequence[Tensor]) -> list[Tensor | None]:

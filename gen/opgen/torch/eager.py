@@ -9,93 +9,105 @@ from torch._C import _is_tracing, _len_torch_dispatch_stack, is_grad_enabled
 from torch.autograd import forward_ad
 
 from opgen.op import Op, regrouped
-from opgen.runtime.libraries import Route
+from opgen.runtime.libraries import Detour
+from opgen.runtime.signature import Key, read
+from opgen.runtime.variant import Loaded, Variant
 from opgen.tasks import Forward, saved_name
 from opgen.torch import traced
-from opgen.torch.calls import Call, Derivative, delivered, listed, mismatched, needing_gradients, widened
+from opgen.torch.calls import AnyTask, Call, Derivative, delivered, listed, mismatched, needing_gradients, widened
 from opgen.torch.tensors import has_memory
+
+_ABSENT = {type(None)}
+_PLAIN_OR_ABSENT = {type(None), Tensor}
 
 
 def _is_watched() -> bool:
     """Whether something in PyTorch needs to see each operation, which the short path would hide."""
-    return bool(_len_torch_dispatch_stack()) or _is_tracing() or forward_ad._current_level >= 0
+    return _len_torch_dispatch_stack() > 0 or _is_tracing() or forward_ad._current_level >= 0
 
 
 class _Step:
-    """Calls of one kind under autograd. The first finds out how they are differentiated."""
+    """Calls of one form under autograd. The first on each variant finds out how they are differentiated."""
 
-    def __init__(self, call: Call) -> None:
-        self.routine = call.op.routine(call.task, call.names)
-        self.op, self.task, self.names = call.op, call.task, call.names
-        self.derivative: Derivative | None = None
-        self.outputs: list[Any] = []
+    def __init__(self, op: Op, task: AnyTask, names: tuple[str, ...]) -> None:
+        self.op, self.task, self.names = op, task, names
+        self.routine = op.routine(task, names)
+        self.derivatives: dict[Variant, Derivative] = {}
+
+    def derivative(self, loaded: Loaded, values: Sequence[Any]) -> Derivative:
+        program = loaded.program
+        names = [result.name for result in program.goal.results]
+        names = [saved_name(program.graph, name) for name in names] if isinstance(self.task, Forward) else names
+        call = Call(self.op, self.task, self.names, listed(values))
+        return self.derivatives.setdefault(loaded.variant, Derivative(call, names, program.goal.needed_later))
+
+    def apply(self, values: Sequence[Any], key: Key, data: list[Any], arrays: list[Any]) -> tuple[Any, Loaded]:
+        prepared = self.routine.find(values, key, data, arrays)
+        derivative = self.derivatives.get(prepared.loaded.variant) or self.derivative(prepared.loaded, values)
+        return _apply((derivative, prepared, values, data, arrays), *arrays), prepared.loaded
+
+    def read_and_apply(self, values: Sequence[Any]) -> tuple[Any, Loaded]:
+        key: list[Any] = []
+        data: list[Any] = []
+        arrays: list[Any] = []
+        read(values, key, data, arrays)
+        return self.apply(values, tuple(key), data, arrays)
 
 
 class OpgenFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, step: _Step, values: Sequence[Any], *tensors: Tensor) -> tuple[Tensor, ...]:
-        results, prepared = step.routine.run(values)
-        if step.derivative is None:
-            program = prepared.variant.program
-            names = [result.name for result in program.goal.results]
-            names = [saved_name(program.graph, name) for name in names] if isinstance(step.task, Forward) else names
-            step.outputs = list(program.graph.outputs.values())
-            call = Call(step.op, step.task, step.names, listed(values))
-            step.derivative = Derivative(call, names, program.goal.needed_later)
-        step.derivative.remember(ctx, values, tensors, results)
+    def forward(ctx: Any, call: tuple[Any, ...], *tensors: Tensor) -> tuple[Tensor, ...]:
+        derivative, prepared, values, data, arrays = call
+        results = prepared.run(data, arrays)
+        derivative.remember(ctx, values, results)
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         derivative: Derivative = ctx.derivative
-        if all(each is None for each in gradients):
-            return (None,) * (2 + len(derivative.wanted))
+        kinds = set(map(type, gradients))
+        if kinds == _ABSENT:
+            return (None,) * (1 + len(derivative.wanted))
         values = derivative.values(ctx, gradients)
         found: Sequence[Tensor]
-        if _is_watched() or not all(each is None or type(each) is Tensor for each in gradients):
+        if _is_watched() or not kinds <= _PLAIN_OR_ABSENT:
             found = traced.run(Call(derivative.op, derivative.task, derivative.names, values))
         elif is_grad_enabled():
-            call = Call(derivative.op, derivative.task, derivative.names, values)
-            found = _apply(_Step(call), values, *call.tensors().values())
+            found = _Step(derivative.op, derivative.task, derivative.names).read_and_apply(values)[0]
         else:
             found = derivative.routine.run(values)[0]
-        return None, None, *derivative.per_tensor(found)
+        return None, *derivative.per_tensor(found)
 
 
 # `Function.apply` spends microseconds on function transforms, whose tensors never come this way.
 _apply: Any = super(torch.autograd.Function, OpgenFunction).apply
 
 
-def route(op: Op, values: Sequence[Any], arrays: Sequence[Any], direct: Route) -> Route:
+def detour(op: Op, arrays: Sequence[Any]) -> Detour | None:
     if not all(isinstance(each, Tensor) for each in arrays):
-        return direct
-
-    def through_dispatcher(values: Sequence[Any], data: list[Any], arrays: list[Any]) -> Any:
-        return op.packed(traced.call(op, values))
-
-    if not all(map(has_memory, arrays)):
-        return through_dispatcher
-    has_gradients = any(each.requires_grad for each in arrays)
-    to_cast, device_type = mismatched(op, values), arrays[0].device.type
-    writes = any(output.in_place for output in op.spec.outputs)
+        return None
+    is_readable = all(map(has_memory, arrays))
+    has_gradients, device_type = any(each.requires_grad for each in arrays), arrays[0].device.type
+    is_fresh = op.is_simple and not any(output.in_place for output in op.spec.outputs)
+    to_cast: list[int] | None = None
     step: _Step | None = None
 
-    def run(values: Sequence[Any], data: list[Any], arrays: list[Any]) -> Any:
-        nonlocal step
-        if _is_watched():
-            return through_dispatcher(values, data, arrays)
+    def run(values: Sequence[Any], key: Key, data: list[Any], arrays: list[Any]) -> Any:
+        nonlocal step, to_cast
+        if not is_readable or _is_watched():
+            return op.packed(traced.call(op, values))
+        if to_cast is None:
+            to_cast = mismatched(op, values)
         if to_cast and torch.is_autocast_enabled(device_type):
             return op.call(*widened(values, to_cast))
         if not (has_gradients and is_grad_enabled()):
-            return direct(values, data, arrays)
-        inputs = values[:-1]
+            return None
         if step is None:
-            tensors = Call(op, Forward(), (), listed(inputs)).tensors()
-            step = _Step(Call(op, Forward(needing_gradients(tensors, op), functional=True), (), inputs))
-        if op.is_simple and values[-1] is None and not writes:
-            return _apply(step, inputs, *arrays)[0]
-        tensors = Call(op, step.task, (), listed(inputs)).tensors()
-        results = _apply(step, inputs, *tensors.values())
-        return op.packed(delivered(op, values, regrouped(iter(results), step.outputs)))
+            tensors = Call(op, Forward(), (), listed(values[:-1])).tensors()
+            step = _Step(op, Forward(needing_gradients(tensors, op), functional=True), op.out_names[:1])
+        if is_fresh and values[-1] is None:
+            return step.apply(values, key, data, arrays)[0][0]
+        results, loaded = step.read_and_apply((*values[:-1], None))
+        return op.packed(delivered(op, values, regrouped(iter(results), loaded.program.graph.outputs.values())))
 
     return run

@@ -12,7 +12,7 @@ from opgen.graph.arguments import Layout
 from opgen.runtime.base import Runtime
 from opgen.runtime.cuda import cuda_runtime
 from opgen.runtime.host import host_runtime
-from opgen.runtime.libraries import Allocator, Library, Picker, Route, make_layout
+from opgen.runtime.libraries import Allocator, Detour, Library, Picker, make_layout
 
 DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in dtypes.ALL}
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
@@ -29,6 +29,13 @@ def has_memory(tensor: torch.Tensor) -> bool:
     return type(tensor) in _PLAIN and is_dense and not is_lazy
 
 
+def _contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    strides = [1]
+    for size in shape[:0:-1]:
+        strides.insert(0, strides[0] * (size or 1))
+    return tuple(strides[: len(shape)])
+
+
 class PyTorch(Library):
     reserves_memory_for_graphs = True
 
@@ -36,7 +43,7 @@ class PyTorch(Library):
         if type(array) not in _PLAIN:
             return array, 0, None
         try:
-            address, strides = array.data_ptr(), array.stride()
+            address, strides = array.data_ptr(), None if array.is_contiguous() else array.stride()
         except RuntimeError:
             return array, 0, None
         if array.is_neg():
@@ -56,16 +63,13 @@ class PyTorch(Library):
     def runtime(self, array: torch.Tensor) -> Runtime:
         return cuda_runtime(array.get_device()) if array.is_cuda else host_runtime()
 
-    def allocator(self, like: torch.Tensor, shape: tuple[int, ...], dtype: str) -> Allocator:
+    def allocator(self, like: torch.Tensor, dtype: str) -> Allocator:
         # What PyTorch's own compiler allocates with: the same allocator as `torch.empty`, at half the cost.
         new = _empty_strided_cuda if like.is_cuda else _empty_strided_cpu
-        strides, element = tuple(torch._prims_common.make_contiguous_strides_for(shape)), DTYPES[dtype]
+        return lambda shape: functools.partial(new, shape, _contiguous_strides(shape), DTYPES[dtype])
 
-        def allocate() -> tuple[Any, int]:
-            tensor = new(shape, strides, element)
-            return tensor, tensor.data_ptr()
-
-        return allocate
+    def address_getter(self, like: torch.Tensor) -> Callable[[Any], int]:
+        return torch.Tensor.data_ptr
 
     def stream_getter(self, like: torch.Tensor) -> Callable[[], int]:
         return functools.partial(torch._C._cuda_getCurrentRawStream, like.get_device()) if like.is_cuda else int
@@ -78,7 +82,7 @@ class PyTorch(Library):
 
         return finish if written else pick
 
-    def route(self, op: Any, values: Sequence[Any], arrays: Sequence[Any], direct: Route) -> Route:
-        from opgen.torch.eager import route
+    def detour(self, op: Any, arrays: Sequence[Any]) -> Detour | None:
+        from opgen.torch.eager import detour
 
-        return route(op, values, arrays, direct)
+        return detour(op, arrays)

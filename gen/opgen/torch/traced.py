@@ -167,7 +167,7 @@ def _setup_context(ctx: Any, inputs: Operands, output: list[Tensor]) -> None:
         names = [saved_name(graph, name) for name in names]
         return Derivative(call, names, read_by_backward(graph, needing_gradients(call.tensors(), call.op), names))
 
-    _examined(call, derivative).remember(ctx, call.values, inputs[2], output)
+    _examined(call, derivative).remember(ctx, call.values, output)
     ctx.others = [None if operand else [] for operand in inputs[3:]]
 
 

@@ -8,7 +8,7 @@ from opgen.graph.expr import Expr, ceil_div
 from opgen.plan import vectors
 from opgen.plan.fusion import ACCUMULATOR_BYTES, accumulator_bytes
 from opgen.plan.kernels import Grouped
-from opgen.plan.patterns.step import THREADS, Workspace
+from opgen.plan.patterns.step import THREADS, WARP, Workspace
 
 G = TypeVar("G", bound=Grouped)
 
@@ -51,11 +51,11 @@ def _state_bytes(kernel: Grouped, width: int) -> int:
     return -(-padded // 16) * 16
 
 
-def lay_out(kernel: G, workspace: Workspace) -> Lanes[G]:
+def lay_out(kernel: G, workspace: Workspace, most_lanes: int = WARP) -> Lanes[G]:
     fitting = [width for width in vectors.widths(kernel) if _state_bytes(kernel, width) <= ACCUMULATOR_BYTES + 16]
     width = next((width for width in fitting if divides(width, kernel.columns)), 1)
     chosen = vectors.vectorised(kernel, width, workspace.labels)
     count = kernel.columns // width
-    lanes = smallest([1, 2, 4, 8, 16, 32], lambda lanes: count < lanes + 1)
+    lanes = smallest([2**power for power in range(most_lanes.bit_length())], lambda lanes: count < lanes + 1)
     items = 8 if width == 1 else 4 if vectors.vector_loads(chosen) <= 2 else 2
     return Lanes(chosen, width, lanes, items, ceil_div(count, lanes), _state_bytes(kernel, width))

@@ -1,11 +1,11 @@
 """Elementwise work and lookups, and the checks that run ahead of an op."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from opgen.graph import expr
 from opgen.graph.assumptions import divides, equal, holds
-from opgen.graph.expr import Expr, ceil_div
+from opgen.graph.expr import ZERO, Expr, ceil_div
 from opgen.plan import vectors
 from opgen.plan.kernels import Map, Test
 from opgen.plan.memory import on_device
@@ -50,7 +50,10 @@ def _transposing_pitch(kernel: Map, width: int) -> Expr | None:
     return None
 
 
+def check_blocks(sizes: Iterable[Expr]) -> Expr:
+    return ceil_div(functools.reduce(functools.partial(expr.apply, "maximum"), sizes, ZERO), THREADS * CHECK_ITEMS)
+
+
 def schedule_checks(tests: Sequence[Test]) -> Step:
-    longest = functools.reduce(functools.partial(expr.apply, "maximum"), (test.size for test in tests))
-    launch = Launch("check", ceil_div(longest, THREADS * CHECK_ITEMS))
+    launch = Launch("check", check_blocks(test.size for test in tests))
     return Step("check", tuple(tests), [launch], {}, {"ITEMS": CHECK_ITEMS})

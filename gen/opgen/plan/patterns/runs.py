@@ -1,15 +1,22 @@
 """Reductions over runs of sorted entries: scatters and table gradients."""
 
+from dataclasses import replace
+
 from opgen.graph import expr
+from opgen.graph.assumptions import holds
 from opgen.graph.expr import ZERO, Expr, ceil_div, computed
 from opgen.graph.reductions import identity
+from opgen.plan import vectors
 from opgen.plan.kernels import Runs
 from opgen.plan.memory import on_device
-from opgen.plan.patterns.groups import lay_out
+from opgen.plan.patterns.groups import Lanes, lay_out
 from opgen.plan.patterns.step import RESIDENT_THREADS, THREADS, Launch, Step, Workspace
 
 LONGEST_CHUNK = 32
 VECTORS_PER_FILL_BLOCK = 4096
+SHARE_BITS = 30
+MOST_FEW_ENTRIES = 4096
+MOST_FEW_BLOCKS = 512
 
 
 def chunk_size(entries: int, threads_per_entry: int, items: int) -> int:
@@ -34,18 +41,49 @@ def _leaves_empty_rows_alone(kernel: Runs) -> bool:
     return all(store.adds for store in kernel.stores) and all(e.op == "const" and e.attr == 0 for e in added)
 
 
+def filling_share(filling_blocks: int, blocks: int) -> int:
+    return -(-(filling_blocks << SHARE_BITS) // blocks)
+
+
+def _settings(layout: Lanes[Runs], key: int | str) -> dict[str, int | str]:
+    fill_items = max(1, 4 // vectors.vector_loads(replace(layout.kernel, accumulators=[])))
+    return layout.settings | {"Key": key, "FILL": VECTORS_PER_FILL_BLOCK, "FILL_ITEMS": fill_items}
+
+
 def schedule_runs(kernel: Runs, sort: Step, workspace: Workspace) -> list[Step]:
     layout = lay_out(kernel, workspace)
     chunk = computed(chunk_size, kernel.entries, layout.slices * layout.lanes, layout.items)
     tiles = ceil_div(kernel.entries, chunk * layout.groups)
-    edge_blocks = ceil_div((tiles - 1) * layout.slices * layout.lanes, THREADS)
-    fills = ceil_div(kernel.rows * (kernel.columns // layout.width), VECTORS_PER_FILL_BLOCK)
-    launches = [
-        Launch("runs", tiles * layout.slices),
-        Launch("edges", edge_blocks + (ZERO if _leaves_empty_rows_alone(kernel) else fills)),
-    ]
-    sizes = layout.sizes | {"chunk": chunk, "tiles": tiles, "edge_blocks": edge_blocks}
-    settings = layout.settings | {"Key": sort.settings["Key"], "FILL": VECTORS_PER_FILL_BLOCK}
+    filled = ZERO if _leaves_empty_rows_alone(kernel) else kernel.rows * (kernel.columns // layout.width)
+    filling_blocks = ceil_div(filled, VECTORS_PER_FILL_BLOCK)
+    blocks = tiles * layout.slices + filling_blocks
+    launches = [Launch("runs", blocks), Launch("edges", ceil_div((tiles - 1) * layout.slices * layout.lanes, THREADS))]
+    sizes = layout.sizes | {"chunk": chunk, "tiles": tiles}
+    sizes["filling_share"] = computed(filling_share, filling_blocks, blocks)
+    settings = _settings(layout, sort.settings["Key"]) | {"SHARE_BITS": SHARE_BITS}
     buffers = {name: workspace.allocate("State", layout.partial_bytes(tiles)) for name in ("heads", "tails")}
     buffers["sorted"] = sort.buffers["sorted"]
     return [Step("runs", layout.kernel, launches, sizes, settings, {"LANES": layout.lanes}, buffers)]
+
+
+def part_rows(rows: int, entries: int, slices: int, lanes: int) -> int:
+    """Every block reads all keys, so there are only as many as have work, and no more than run at once."""
+    wanted = max(rows * lanes // (4 * THREADS), entries * lanes // (2 * THREADS))
+    return -(-rows // max(1, min(wanted, MOST_FEW_BLOCKS // slices)))
+
+
+def schedule_few(kernel: Runs, workspace: Workspace) -> list[Step]:
+    """Nothing, unless all entries fit in one block's shared memory."""
+    if not holds((kernel.entries < MOST_FEW_ENTRIES + 1) & (kernel.rows < 2**31)):
+        return []
+    # Few lanes make many groups, which a row with most of the entries needs.
+    layout = lay_out(kernel, workspace, most_lanes=8)
+    capacity = (
+        MOST_FEW_ENTRIES if layout.state_bytes <= 32 else MOST_FEW_ENTRIES // 2 if layout.state_bytes <= 96 else 0
+    )
+    if not holds(kernel.entries < capacity + 1):
+        return []
+    rows = computed(part_rows, kernel.rows, kernel.entries, layout.slices, layout.lanes)
+    launch = Launch("few", ceil_div(kernel.rows, rows) * layout.slices)
+    settings = _settings(layout, "u32") | {"CAPACITY": capacity, "fills": not _leaves_empty_rows_alone(kernel)}
+    return [Step("few", layout.kernel, [launch], layout.sizes | {"part_rows": rows}, settings, {"LANES": layout.lanes})]

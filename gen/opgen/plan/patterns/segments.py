@@ -27,6 +27,11 @@ def team_size(entries: int, rows: int, slices: int, lanes: int) -> int:
     return min(THREADS, lanes * power_of_two_above(max(average // (2 * ENTRIES_PER_GROUP), to_fill_card)))
 
 
+def longest_short(entries: int, rows: int, members: int) -> int:
+    """The rest of a block waits for its longest short segment, so that must not be far above the average."""
+    return min(entries, max(ENTRIES_PER_GROUP * members, entries // rows * 3 // 2))
+
+
 def tile_size(entries: int, slices: int, groups: int) -> int:
     return max(groups * ENTRIES_PER_GROUP, entries * slices // MOST_TILES)
 
@@ -50,6 +55,7 @@ def schedule_segments(kernel: Segments, workspace: Workspace) -> list[Step]:
     if is_tiled:
         launches.insert(0, Launch("tiles", computed(tile_blocks, (tiles + 1) * layout.slices)))
     sizes = layout.sizes | {"team": team, "tile": tile if is_tiled else kernel.entries + 1}
+    sizes["longest_short"] = computed(longest_short, kernel.entries, kernel.rows, team // layout.lanes)
     partials = workspace.allocate("State", layout.partial_bytes(tiles))
     return [
         Step(

@@ -1,7 +1,7 @@
 """The stable radix sort that turns a scatter into a reduction over runs."""
 
 from opgen.graph.assumptions import holds, smallest
-from opgen.graph.expr import ONE, ZERO, ceil_div, computed, index
+from opgen.graph.expr import ZERO, ceil_div, computed, index
 from opgen.plan.kernels import Sort
 from opgen.plan.patterns.step import Launch, Step, Workspace
 
@@ -23,15 +23,13 @@ def schedule_sort(sort: Sort, workspace: Workspace) -> Step:
     passes = smallest(list(range(1, 8)), lambda passes: sort.rows < 2 ** min(62, DIGIT_BITS * passes))
     tiles = ceil_div(sort.entries, THREADS * items)
     scans = holds(tiles >= MOST_TILES_WITHOUT_SCAN + 1)
-    launches = [Launch("sort_alone", ONE, THREADS)]
-    if holds(tiles >= 2):
-        grids = {"count": tiles, "scan": index(BINS // BINS_PER_SCAN_BLOCK), "place": tiles}
-        launches = [
-            Launch(f"sort_{stage}", blocks, THREADS, {"pass": index(number)})
-            for number in range(passes)
-            for stage, blocks in grids.items()
-            if scans or stage != "scan"
-        ]
+    grids = {"count": tiles, "scan": index(BINS // BINS_PER_SCAN_BLOCK), "place": tiles}
+    launches = [
+        Launch(f"sort_{stage}", blocks, THREADS, {"pass": index(number)})
+        for number in range(passes)
+        for stage, blocks in grids.items()
+        if scans or stage != "scan"
+    ]
     sizes = {
         "entries": sort.entries,
         "passes": index(passes),

@@ -1,5 +1,6 @@
 """What a call costs when the kernel is negligible: `python bench/latency.py`."""
 
+import itertools
 import os
 import tempfile
 import time
@@ -24,8 +25,19 @@ def warm_calls() -> dict[str, float]:
         "opgen, tensor, forward and backward": lambda: torch.autograd.grad(hard_sigmoid(leaf), leaf, dy),
         "PyTorch's hardsigmoid, forward and backward": lambda: torch.autograd.grad(F.hardsigmoid(leaf), leaf, dy),
     }
+    # More sizes than opgen remembers, so that every call meets a new one.
+    table, at = torch.randn(1000, 16, device="cuda"), torch.zeros(4000, dtype=torch.long, device="cuda")
+    batches, offsets = (
+        itertools.cycle([at[:size] for size in range(1000, 2100)]),
+        torch.arange(0, 1000, 2, device="cuda"),
+    )
+    first = next(batches)
+    calls["opgen, a small bag"] = lambda: ops.embedding_bag(table, first, offsets)
+    calls["opgen, a small bag of a new size"] = lambda: ops.embedding_bag(table, next(batches), offsets)
+    calls["PyTorch's embedding_bag"] = lambda: F.embedding_bag(first, table, offsets, mode="sum")
     # In turns, so that a drift of the host's speed touches all alike.
-    rounds = [{name: microseconds(call) for name, call in calls.items()} for _ in range(5)]
+    with opgen.deferred_checks():
+        rounds = [{name: microseconds(call) for name, call in calls.items()} for _ in range(5)]
     return {name: sorted(each[name] for each in rounds)[2] for name in calls}
 
 

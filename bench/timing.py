@@ -1,42 +1,45 @@
-"""How calls are timed and profiled."""
+"""Time, peak memory and kernels of a call on PyTorch's device."""
 
-import statistics
-import time
 from collections import defaultdict
 from collections.abc import Callable
 
 import torch
 
-LOOP_SECONDS = 0.015
+from inputs import ON_GPU
+from opgen.tools import timing
+
 MEMORY_RATE = 3.0e12  # bytes per second of a plain vectorised map on an H100
 
 
-def microseconds(call: Callable[[], object]) -> float:
-    """Wall clock per call, allocation included: the median of three synchronised loops."""
-
-    def loop(count: int) -> float:
+def synchronize() -> None:
+    if ON_GPU:
         torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(count):
-            call()
-        torch.cuda.synchronize()
-        return (time.perf_counter() - start) / count
 
-    loop(2)
-    count = 2
-    while (each := loop(count)) * count < LOOP_SECONDS:
-        count = int(1.2 * LOOP_SECONDS / each) + 1
-    return 1e6 * statistics.median(loop(count) for _ in range(3))
+
+def microseconds(call: Callable[[], object], seconds: float = timing.LOOP_SECONDS) -> float:
+    return timing.microseconds(call, synchronize, seconds)
+
+
+def peak_bytes(call: Callable[[], object]) -> int:
+    """Results and scratch memory together, from PyTorch's allocator."""
+    if not ON_GPU:
+        return 0
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return torch.cuda.max_memory_allocated() - before
 
 
 def kernel_times(call: Callable[[], object], repeats: int = 5) -> dict[str, float]:
-    """Microseconds on the device per call, by kernel."""
+    """Microseconds per call by kernel. Kernels overlap, so each counts from the end of the one before."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for _ in range(repeats):
             call()
-        torch.cuda.synchronize()
+        synchronize()
+    kernels = [each for each in profile.events() if each.device_type == torch.autograd.DeviceType.CUDA]
     times: dict[str, float] = defaultdict(float)
-    for event in profile.events():
-        if event.device_type == torch.autograd.DeviceType.CUDA:
-            times[event.name] += event.device_time / repeats
+    latest = 0.0
+    for kernel in sorted(kernels, key=lambda each: each.time_range.end):
+        times[kernel.name] += (kernel.time_range.end - max(latest, kernel.time_range.start)) / repeats
+        latest = kernel.time_range.end
     return {name: round(value, 1) for name, value in times.items()}

@@ -124,6 +124,14 @@ class Fusion:
         while waiting:
             self._emit(self._next_frame(waiting))
 
+    def copy(self, nodes: Iterable[Node]) -> None:
+        """From here on, reads stored `nodes` from contiguous copies."""
+        for node in nodes:
+            storage = self.new_scratch(node, node.dtype)
+            self.compute([Target(node, storage)])
+            self.lower.stored[node] = storage
+            self.lower.known.clear()
+
     def tests(self, checks: Sequence[Node]) -> list[Test]:
         positions = [variable("position", check.size) for check in checks]
         formulas = self._resolved([self.lower.flat(*pair) for pair in zip(checks, positions, strict=True)], True)
@@ -275,7 +283,7 @@ class Fusion:
     def _emit(self, frame: Frame) -> None:
         anchor = frame.anchor
         totals = {each: frame.total(each.attr) for each in _pending(_formulas(frame)) if self._is_fused(frame, each)}
-        kernel: Kernel = (Map if anchor is None else Rows)(
+        kernel = (Map if anchor is None else Rows if _along_rows(anchor) else Kernel)(
             rows=frame.rows,
             columns=frame.columns,
             row=frame.row,

@@ -17,6 +17,7 @@ class Store:
     per_column: bool = True  # or else one value for the whole row
     adds: bool = False  # to what is there, and only where the value is not 0
     packed: bool = False  # as one vector, which starts at `address`
+    sums_rows: bool = False  # the rows that one thread takes, and is stored once, at the first one's address
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,11 @@ class Map(Kernel):
     """Independent elements, seen as one long row."""
 
 
+@dataclass(kw_only=True)
 class Rows(Kernel):
     """Reductions along each row, where later ones and the stores may use earlier ones."""
+
+    row_step: Expr | None = None  # between the rows that one thread takes, if it takes several
 
 
 @dataclass(kw_only=True)

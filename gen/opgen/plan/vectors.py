@@ -18,16 +18,30 @@ LANE = Expr.make("var", (), INDEX, ("lane", expr.index(2**62)))
 K = TypeVar("K", bound=Kernel)
 
 
+def _types(kernel: Kernel) -> list[str]:
+    loads = [each for each in on_device(kernel.formulas()) if each.op == "load" and kernel.column in each.variables]
+    return [each.dtype for each in loads] + [each.buffer.dtype for each in kernel.stores if each.per_column] or [
+        "float32"
+    ]
+
+
+def element_bytes(kernel: Kernel) -> int:
+    """Indices and masks ride along; the data decides."""
+    types = _types(kernel)
+    return max(map(dtypes.itemsize, [*filter(dtypes.is_float, types)] or types))
+
+
 def widths(kernel: Kernel) -> list[int]:
     """The vector widths worth trying, widest first."""
     if kernel.column is ZERO:
         return [1]
-    loads = [each for each in on_device(kernel.formulas()) if each.op == "load" and kernel.column in each.variables]
-    types = [each.dtype for each in loads] + [each.buffer.dtype for each in kernel.stores if each.per_column]
-    # Indices and masks ride along; the data decides.
-    sizes = [dtypes.itemsize(dtype) for dtype in [*filter(dtypes.is_float, types)] or types] or [4]
-    widest = min(ACCESS_BYTES // min(map(dtypes.itemsize, types or ["float32"])), 2 * ACCESS_BYTES // max(sizes))
+    widest = min(ACCESS_BYTES // min(map(dtypes.itemsize, _types(kernel))), 2 * ACCESS_BYTES // element_bytes(kernel))
     return [width for width in (16, 8, 4, 2, 1) if width <= widest]
+
+
+def items_in_flight(kernel: Kernel, width: int) -> int:
+    """How many vectors a thread should load at once, from one array, to keep memory busy."""
+    return 4 if width * element_bytes(kernel) > 8 else 8
 
 
 def vectorised(kernel: K, width: int, labels: dict[Expr, str]) -> K:
@@ -77,7 +91,11 @@ def cost(kernel: Kernel, width: int) -> float:
     return sum(1 if LANE in each.variables else 1 / width for each in costly)
 
 
-def vector_loads(kernel: Kernel) -> int:
-    """How many registers' worth of loads one vector of columns needs, in 16-byte units, roughly."""
+def vector_loads(kernel: Kernel, along: Expr | None = None) -> int:
+    """How many registers' worth of loads one vector of columns needs, in 16-byte units, roughly.
+
+    With `along`, only loads that change with that variable count: the others come from the cache.
+    """
     loads = [each for each in on_device(kernel.formulas()) if each.op in ("load", "pack")]
+    loads = [each for each in loads if along is None or along in each.variables] or loads
     return max(1, sum(2 if LANE in each.variables else each.op == "pack" for each in loads))

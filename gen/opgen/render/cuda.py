@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from opgen.dtypes import INDEX
@@ -150,8 +150,10 @@ def _rows(kernel: Rows, context: _Context) -> dict[str, Any]:
         earlier = [phase_of[part.attr] for part in walk([each.value, each.mask]) if part.op == "total"]
         phase_of[each.node] = phase_of[each.follows] if each.follows else max(earlier, default=-1) + 1
 
+    variables = {kernel.row: "row", kernel.column: "column[u]"}
+
     def new_hole() -> Hole:
-        return Hole(context.symbols, {kernel.row: "row", kernel.column: "column[u]"}, totals)
+        return Hole(context.symbols, variables, totals)
 
     shared = new_hole()
     hole_for_phase: Callable[[], Hole] = (lambda: shared) if context.step.settings["resident"] else new_hole
@@ -160,12 +162,34 @@ def _rows(kernel: Rows, context: _Context) -> dict[str, Any]:
         own = [each for each in kernel.accumulators if phase_of[each.node] == number]
         code = _accumulate(hole_for_phase(), own, lambda node: context.has_lanes)
         phases.append({"accumulators": [declared[each.node] for each in own], **code})
-    if stores := [each for each in kernel.stores if each.per_column]:
-        phases.append({"accumulators": [], "accumulate": hole_for_phase().run([], stores, ""), "follow": ""})
-    return {
+    sums = {each: context.symbols.name((each, "sum"), "column_sum") for each in kernel.stores if each.sums_rows}
+    additions = [Effect(f"{name}[u][w] += {{}};", (each.value,), True) for each, name in sums.items()]
+    if (stores := [each for each in kernel.stores if each.per_column and not each.sums_rows]) or additions:
+        phases.append({"accumulators": [], "accumulate": hole_for_phase().run(additions, stores, ""), "follow": ""})
+    filled: dict[str, Any] = {
         "phases": phases,
         "per_row": shared.run([], [each for each in kernel.stores if not each.per_column]),
+        "sums": [{"type": c_type(each.value.dtype), "name": name} for each, name in sums.items()],
     }
+    if sums:
+        held = {each: Expr.make("var", (), each.value.dtype, (name, ZERO)) for each, name in sums.items()}
+        stores = [replace(each, value=Expr.make("element", (held[each], LANE), each.value.dtype)) for each in sums]
+        hole = Hole(context.symbols, variables | {held[each]: f"{name}[u]" for each, name in sums.items()})
+        filled["store_sums"] = hole.run([], stores, "")
+        filled["expect"] = new_hole().run(_prefetches(kernel, kernel.formulas(), context.symbols), (), "")
+    return filled
+
+
+def _prefetches(kernel: Kernel, formulas: Sequence[Expr], symbols: Symbols) -> list[Effect]:
+    """For what `formulas` and adding stores read, at addresses that are known as soon as the row is."""
+    reads = [each for each in on_device(formulas) if each.op in ("load", "pack") and each.args[1] is TRUE]
+    places = [(each.attr, each.args[0]) for each in reads]
+    places += [(store.buffer, store.address) for store in kernel.stores if store.adds]
+    return [
+        Effect(f"prefetch(&{symbols.buffer(buffer)}[{{}}]);", tuple(rewrite([address], {LANE: ZERO}, {})), False)
+        for buffer, address in dict.fromkeys(places)
+        if kernel.row in address.variables and all(each.dtype == INDEX for each in on_device([address]))
+    ]
 
 
 def _grouped(kernel: Grouped, context: _Context, row: str, first_line: str) -> dict[str, Any]:
@@ -173,6 +197,7 @@ def _grouped(kernel: Grouped, context: _Context, row: str, first_line: str) -> d
     declared = context.declare(kernel.accumulators)
     totals = {node: f"state.{each.lane}" for node, each in declared.items()}
     variables = {kernel.row: row, kernel.column: "column", kernel.entry: "entry[u]"}
+    in_runs = context.step.settings.get("RUN", 1) != 1
     accumulate = Hole(symbols, variables, totals, may_give_up=True)
     hole = Hole(symbols, {kernel.row: "row[u]", kernel.column: "column[u]"}, totals)
     hole.prepare([part for each in kernel.stores for part in (each.address, each.value)])
@@ -181,7 +206,7 @@ def _grouped(kernel: Grouped, context: _Context, row: str, first_line: str) -> d
     finish += "\n" + hole.run([], per_row, "if (column[u] > 0) continue;") if per_row else ""
     return {
         "accumulators": list(declared.values()),
-        **_accumulate(accumulate, kernel.accumulators, lambda node: declared[node].is_vector, first_line),
+        **_accumulate(accumulate, kernel.accumulators, lambda node: declared[node].is_vector or in_runs, first_line),
         "finish": finish.strip(),
         "by_slices": symbols.divisor(context.step.sizes["slices"], "slices"),
     }
@@ -194,23 +219,12 @@ def _segments(kernel: Segments, context: _Context) -> dict[str, Any]:
     return _grouped(kernel, context, "row", "") | {"start": start_function(symbols, kernel.offsets), "by_tile": by_tile}
 
 
-def _prefetches(kernel: Runs, symbols: Symbols) -> str:
-    """For what the stores read at addresses that are known as soon as the row is."""
-    reads = [each for each in on_device([store.value for store in kernel.stores]) if each.op in ("load", "pack")]
-    places = [(each.attr, each.args[0]) for each in reads if each.args[1] is TRUE]
-    places += [(store.buffer, store.address) for store in kernel.stores if store.adds]
-    effects = [
-        Effect(f"prefetch(&{symbols.buffer(buffer)}[{{}}]);", tuple(rewrite([address], {LANE: ZERO}, {})), False)
-        for buffer, address in dict.fromkeys(places)
-        if kernel.row in address.variables and all(each.dtype == INDEX for each in on_device([address]))
-    ]
-    return Hole(symbols, {kernel.row: "row", kernel.column: "column"}).run(effects)
-
-
 def _runs(kernel: Runs, context: _Context) -> dict[str, Any]:
     by_vectors = context.symbols.divisor(kernel.columns // int(context.step.settings["VEC"]), "vectors")
     filled = _grouped(kernel, context, "row[u]", "enter_run(row[u]);")
-    return filled | {"by_vectors": by_vectors, "expect": _prefetches(kernel, context.symbols)}
+    prefetches = _prefetches(kernel, [store.value for store in kernel.stores], context.symbols)
+    expect = Hole(context.symbols, {kernel.row: "row", kernel.column: "column"}).run(prefetches)
+    return filled | {"by_vectors": by_vectors, "expect": expect}
 
 
 def _few(kernel: Runs, context: _Context) -> dict[str, Any]:

@@ -57,5 +57,5 @@ def lay_out(kernel: G, workspace: Workspace, most_lanes: int = WARP) -> Lanes[G]
     chosen = vectors.vectorised(kernel, width, workspace.labels)
     count = kernel.columns // width
     lanes = smallest([2**power for power in range(most_lanes.bit_length())], lambda lanes: count < lanes + 1)
-    items = 8 if width == 1 else 4 if vectors.vector_loads(chosen) <= 2 else 2
+    items = vectors.items_in_flight(kernel, width) // (1 if width == 1 or vectors.vector_loads(chosen) <= 2 else 2)
     return Lanes(chosen, width, lanes, items, ceil_div(count, lanes), _state_bytes(kernel, width))

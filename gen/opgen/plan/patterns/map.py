@@ -24,7 +24,7 @@ def schedule_map(kernel: Map, workspace: Workspace) -> list[Step]:
     items = max(1, (4 if looks_up else 2) // vectors.vector_loads(chosen))
     blocks, sizes = ceil_div(kernel.columns, THREADS * items * width), {"elements": kernel.columns}
     if (pitch := _transposing_pitch(chosen, width)) is not None:
-        items = 2
+        items = TILE_VECTORS // 4
         lines, across = kernel.columns // pitch, ceil_div(pitch, TILE_VECTORS * width)
         blocks, sizes = across * ceil_div(lines, TILE_LINES), {"lines": lines, "pitch": pitch, "tiles_across": across}
     settings = {"VEC": width, "ITEMS": items, "transposes": pitch is not None}

@@ -1,7 +1,10 @@
 """Reductions over consecutive entries: bags, and sums down the columns of an array."""
 
-from opgen.graph.assumptions import holds
-from opgen.graph.expr import ceil_div, computed
+from dataclasses import replace
+
+from opgen.graph.assumptions import divides, holds
+from opgen.graph.expr import ONE, ceil_div, computed
+from opgen.plan import vectors
 from opgen.plan.kernels import Segments
 from opgen.plan.patterns.groups import lay_out
 from opgen.plan.patterns.step import (
@@ -41,21 +44,33 @@ def tile_blocks(jobs: int) -> int:
     return min(jobs, max(RESIDENT_THREADS // THREADS, -(-jobs // WARP)))
 
 
+def _in_runs(kernel: Segments, workspace: Workspace) -> tuple[Segments, int]:
+    """A single column's kernel with vectors along its entries, and their width."""
+    if kernel.columns is not ONE or kernel.length is None:
+        return kernel, 1
+    along = replace(kernel, column=kernel.entry, stores=[])
+    width = next(width for width in vectors.widths(along) if divides(width, kernel.length))
+    return replace(kernel, accumulators=vectors.vectorised(along, width, workspace.labels).accumulators), width
+
+
 def schedule_segments(kernel: Segments, workspace: Workspace) -> list[Step]:
+    kernel, run = _in_runs(kernel, workspace)
     layout = lay_out(kernel, workspace)
-    units = kernel.rows * layout.slices
-    team = computed(team_size, kernel.entries, kernel.rows, layout.slices, layout.lanes)
-    tile = computed(tile_size, kernel.entries, layout.slices, layout.groups)
+    if run > 1:
+        layout = replace(layout, items=max(1, 4 // vectors.vector_loads(kernel)))
+    units, items = kernel.rows * layout.slices, kernel.entries // run
+    team = computed(team_size, items, kernel.rows, layout.slices, layout.lanes)
+    tile = computed(tile_size, items, layout.slices, layout.groups) * run
     launches = [Launch("segments", ceil_div(units * team, THREADS))]
     if kernel.length is None:
         is_tiled = holds(kernel.entries >= FEWEST_ENTRIES_TO_TILE + 1)
     else:
-        is_tiled = holds((kernel.length >= tile * 4) & (units < RESIDENT_THREADS // THREADS))
+        is_tiled = holds((kernel.length >= tile * 2) & (units < RESIDENT_THREADS // THREADS))
     tiles = kernel.entries // tile if is_tiled else kernel.entries * 0
     if is_tiled:
         launches.insert(0, Launch("tiles", computed(tile_blocks, (tiles + 1) * layout.slices)))
     sizes = layout.sizes | {"team": team, "tile": tile if is_tiled else kernel.entries + 1}
-    sizes["longest_short"] = computed(longest_short, kernel.entries, kernel.rows, team // layout.lanes)
+    sizes["longest_short"] = computed(longest_short, items, kernel.rows, team // layout.lanes) * run
     partials = workspace.allocate("State", layout.partial_bytes(tiles))
     return [
         Step(
@@ -63,7 +78,7 @@ def schedule_segments(kernel: Segments, workspace: Workspace) -> list[Step]:
             layout.kernel,
             launches,
             sizes,
-            layout.settings,
+            layout.settings | {"RUN": run},
             {"LANES": layout.lanes},
             {"partials": partials},
         )

@@ -1,0 +1,70 @@
+"""Moves sums down the columns into a row kernel that reads the same arrays, as for a norm's weight gradient.
+
+Each thread of that kernel then takes several rows and sums them. What is left is a sum over far fewer rows.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from opgen import dtypes
+from opgen.graph import expr
+from opgen.graph.assumptions import holds
+from opgen.graph.expr import ONE, TRUE, Expr, computed, variable
+from opgen.plan.kernels import Kernel, Rows, Segments, Store
+from opgen.plan.memory import Offsets, on_device
+from opgen.plan.patterns.rows import has_spare_registers
+from opgen.plan.patterns.step import Workspace
+
+# Smaller arrays are still in the cache when a second kernel reads them.
+FEWEST_ELEMENTS = 2**24
+MOST_PARTIAL_SUMS = 2**21
+FEWEST_ROWS_PER_THREAD = 16
+
+
+def row_step(rows: int, columns: int) -> int:
+    return max(1, min(MOST_PARTIAL_SUMS // columns, rows // FEWEST_ROWS_PER_THREAD))
+
+
+def _loads(formulas: Sequence[Expr]) -> set[Expr]:
+    return {each for each in on_device(formulas) if each.op == "load"}
+
+
+def _joined(rows: Rows, sums: Segments, written: set[str], workspace: Workspace) -> tuple[Rows, Segments] | None:
+    fits = sums.rows is ONE and sums.length is rows.rows and sums.columns is rows.columns is not ONE
+    if not fits or not all(
+        each.node.mode == "sum" and each.per_column and not each.follows for each in sums.accumulators
+    ):
+        return None
+    terms = [expr.apply("where", each.mask, each.value, expr.const(0, each.value.dtype)) for each in sums.accumulators]
+    terms = expr.rewrite(terms, {sums.entry: rows.row}, workspace.labels)
+    shares_reads = any({rows.row, rows.column} <= each.variables for each in _loads(terms) & _loads(rows.formulas()))
+    is_ready = not any(each.attr.name in written for each in _loads(terms))
+    is_small = len(terms) <= 2 and all(dtypes.is_float(each.dtype) for each in terms)
+    if not (shares_reads and is_ready and is_small and holds(rows.rows * rows.columns >= FEWEST_ELEMENTS)):
+        return None
+    if not has_spare_registers(rows):
+        return None
+    step = computed(row_step, rows.rows, rows.columns)
+    entry, segment = variable("entry", step), variable("segment", ONE)
+    stores, accumulators = [], []
+    for term, accumulator in zip(terms, sums.accumulators, strict=True):
+        buffer = workspace.allocate(term.dtype, step * rows.columns * dtypes.itemsize(term.dtype))
+        stores.append(Store(buffer, rows.row * rows.columns + rows.column, term, sums_rows=True))
+        partial = Expr.make("load", (entry * sums.columns + sums.column, TRUE), term.dtype, buffer)
+        accumulators.append(replace(accumulator, value=partial, mask=TRUE))
+    offsets = Offsets(segment, segment, ONE, step)
+    return (
+        replace(rows, stores=[*rows.stores, *stores], row_step=step),
+        replace(sums, accumulators=accumulators, entries=step, entry=entry, offsets=offsets, length=step),
+    )
+
+
+def with_column_sums(kernels: Sequence[Kernel], workspace: Workspace) -> list[Kernel]:
+    result = list(kernels)
+    for first in range(len(result)):
+        for second in range(first + 1, len(result)):
+            rows, sums = result[first], result[second]
+            if isinstance(rows, Rows) and rows.row_step is None and isinstance(sums, Segments):
+                written = {store.buffer.name for kernel in result[first:second] for store in kernel.stores}
+                result[first], result[second] = _joined(rows, sums, written, workspace) or (rows, sums)
+    return result

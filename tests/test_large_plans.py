@@ -1,0 +1,60 @@
+"""Plans that only large arrays get, run here on small ones by lowering the sizes that they start at."""
+
+import numpy as np
+import pytest
+
+import opgen
+from helpers import assert_close, normal, wide
+from opgen import resources
+from opgen.op import op_of
+from opgen.plan import column_sums, planner
+
+
+def fresh(name):
+    return opgen.load(resources.SPECS / f"{name}.yaml")
+
+
+def templates(op):
+    routines = [routine for routine, _ in op_of(op).backwards.values()] or [op_of(op).plain]
+    (prepared,) = routines[0].prepared.values()
+    return [kernel.step for kernel in prepared.loaded.program.kernels]
+
+
+@pytest.mark.parametrize(("rows", "width"), [(2, 8), (70, 3), (131, 100), (50, 2052)])
+def test_a_norm_sums_its_weight_gradients_while_it_reads_the_rows(on, monkeypatch, rows, width):
+    monkeypatch.setattr(column_sums, "FEWEST_ELEMENTS", 0)
+    op, x, dy = fresh("layer_norm"), normal((rows, width)), normal((rows, width), "float32", 1)
+    gradients = on.vjp(op, x, normal(width), normal(width))[1](dy)
+    assert any(store.sums_rows for store in templates(op)[0].work.stores)
+    centred = wide(x) - wide(x).mean(1, keepdims=True)
+    scale = 1 / np.sqrt((centred**2).mean(1, keepdims=True) + 1e-5)
+    magnitude = np.abs(dy) * (np.abs(x) + np.abs(x).mean(1, keepdims=True)) * scale
+    assert_close(gradients["weight"], (dy * centred * scale).sum(0), magnitude.sum(0))
+    assert_close(gradients["bias"], wide(dy).sum(0), np.abs(dy).sum(0))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_transposed_operand_of_a_reduction_is_copied_first(on, monkeypatch, axis):
+    monkeypatch.setattr(planner, "FEWEST_ELEMENTS_TO_COPY", 0)
+    op, x = fresh("logsumexp"), normal((100, 72)).T
+    assert_close(on(op, x, axis), np.log(np.exp(wide(x)).sum(axis)))
+    assert templates(op)[0].template == "map"
+
+
+@pytest.mark.parametrize("length", [40000, 40002, 70001])
+def test_few_long_rows_are_spread_over_blocks(on, define, length):
+    op = define("""
+        name: summary
+        inputs:
+          x: T[R, C]
+        outputs:
+          total: T[R]
+          best: index[R]
+        compute: |
+          total = sum(exp(x - max(x, 1, keepdims=True)), 1)
+          best = argmax(x, 1)
+    """)
+    x = normal((3, length))
+    total, best = on(op, x)
+    assert_close(total, np.exp(wide(x) - x.max(1, keepdims=True)).sum(1))
+    assert best.tolist() == x.argmax(1).tolist()

@@ -60,6 +60,7 @@ def first_calls() -> dict[str, float]:
 
 
 def main() -> None:
+    os.environ["CUDA_CACHE_DISABLE"] = "1"  # NVRTC has a cache of its own
     with tempfile.TemporaryDirectory() as os.environ["OPGEN_CACHE_DIR"]:
         for name, value in warm_calls().items():
             print(f"{value:8.1f} us  {name}")

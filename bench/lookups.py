@@ -141,8 +141,8 @@ def sweep(seed: int, largest: int) -> Iterator[Case]:
     for kind in itertools.islice(itertools.cycle(kinds), 60):
         width = draw.choice([1, 3, 17, 100, 1000, 8, 64, 128])
         count, rows = (min(int(10 ** draw.uniform(1, 7)), max(10, largest // width)) for _ in range(2))
-        # PyTorch has no bfloat16 gradient for sample weights.
-        dtype = draw.choice([each for each in inputs.DTYPES if (each, kind) != ("bf16", "weighted")])
+        # PyTorch has no bfloat16 gradient for these two.
+        dtype = draw.choice([each for each in inputs.DTYPES if each != "bf16" or kind not in ("weighted", "max")])
         spread = draw.choice(["uniform", "zipf", "sorted"])
         sizes: tuple[Any, ...] = (rows, width, count, dtype, spread)
         if kind in ("plain", "bias", "into"):

@@ -157,6 +157,9 @@ class CudaRuntime(Runtime):
             return _DeviceFaults(self)
 
     def is_capturing(self, stream: int) -> bool:
+        # The default stream cannot be captured.
+        if not stream:
+            return False
         status = c_int()
         _call("cuStreamIsCapturing", c_void_p(stream), byref(status))
         return bool(status.value)
@@ -164,12 +167,18 @@ class CudaRuntime(Runtime):
     def new_marker(self) -> Sequence[Callable[..., None]]:
         with self.activated():
             event = _get("cuEventCreate", c_void_p, _EVENT_WITHOUT_TIMING)
+        record, synchronize = _driver().cuEventRecord, _driver().cuEventSynchronize
 
         def mark(stream: int) -> None:
-            _call("cuEventRecord", event, c_void_p(stream))
+            if status := record(event, c_void_p(stream)):
+                _fail(status, "cuEventRecord")
+
+        def wait() -> None:
+            if status := synchronize(event):
+                _fail(status, "cuEventSynchronize")
 
         weakref.finalize(mark, _driver().cuEventDestroy_v2, event)
-        return mark, functools.partial(_call, "cuEventSynchronize", event)
+        return mark, wait
 
     def synchronize(self) -> None:
         with self.activated():

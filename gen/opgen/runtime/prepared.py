@@ -44,7 +44,9 @@ class Prepared:
         for make in self.makers:
             arrays.append(array := make())
             data.append(loaded.address(array))
-        if self.make_scratch:
+        if not self.make_scratch:
+            data += self.scratch_offsets
+        else:
             address = loaded.address(scratch := self.make_scratch())
             if loaded.pins_scratch and reports.is_capturing(stream):
                 _scratch_of_graphs.append(scratch)
@@ -57,7 +59,7 @@ class Prepared:
         if self.derive:
             data += self.derive(data)
         for start, blocks, pack, pick, constants, is_check in self.launches if waits else self.deferred_launches:
-            start(blocks, pack(*pick(data), constants), stream)
+            start(blocks, pack(*pick(data)) + constants, stream)
             if waits and is_check:
                 reports.mark(stream)
         if waits:

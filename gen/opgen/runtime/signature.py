@@ -20,18 +20,18 @@ Key = tuple[Any, ...]
 _ITSELF, _TYPE, _MEMBERS = object(), object(), object()
 
 
-class _Readers(dict[type, Any]):
-    def __missing__(self, kind: type) -> Any:
+_readers: dict[type, Any] = {}
+
+
+def _reader(kind: type) -> Any:
+    if kind not in _readers:
         if library := library_of(kind):
-            self[kind] = library.read
+            _readers[kind] = library.read
         elif issubclass(kind, Layout | numbers.Integral | str | np.bool_ | type(None)):
-            self[kind] = _ITSELF
+            _readers[kind] = _ITSELF
         else:
-            self[kind] = _MEMBERS if issubclass(kind, list | tuple) else _TYPE
-        return self[kind]
-
-
-_readers = _Readers()
+            _readers[kind] = _MEMBERS if issubclass(kind, list | tuple) else _TYPE
+    return _readers[kind]
 
 
 def read(values: Iterable[Any], key: list[Any], data: list[Any], arrays: list[Any]) -> None:
@@ -41,7 +41,10 @@ def read(values: Iterable[Any], key: list[Any], data: list[Any], arrays: list[An
     """
     for value in values:
         kind = type(value)
-        reader = _readers[kind]
+        try:
+            reader = _readers[kind]
+        except KeyError:
+            reader = _reader(kind)
         if reader is _ITSELF:
             key += kind, value
         elif reader is _TYPE:
@@ -124,7 +127,7 @@ def _scalar(label: str, element: str, value: Any) -> Any:
 
 def _choice(label: str, choice: Choice, value: Any) -> Any:
     # A float is not part of the key, so it could not tell one choice from another.
-    if _readers[type(value)] is _ITSELF and value in choice.values:
+    if _reader(type(value)) is _ITSELF and value in choice.values:
         return choice.values[choice.values.index(value)]
     hint = did_you_mean(value, map(str, choice.values)) if isinstance(value, str) else ""
     raise ValueError(f"{label} must be one of {', '.join(map(repr, choice.values))}, not {value!r}{hint}")
@@ -147,7 +150,7 @@ def check(parameters: Mapping[str, Parameter], named: Mapping[str, Any], arrays:
     signature = Signature()
     for name, value in named.items():
         parameter = parameters.get(name)
-        is_list = _readers[type(value)] is _MEMBERS
+        is_list = _reader(type(value)) is _MEMBERS
         if parameter is not None:
             is_omitted = value is None and not parameter.required and parameter.python_default is None
             if not is_omitted and is_list != getattr(parameter.type, "is_list", False):

@@ -126,7 +126,7 @@ class Loaded:
             yield _Entry(
                 start=self.runtime.launcher(unit, f"{self.program.graph.spec.name}_{launch.entry}", launch.threads),
                 blocks=self._size(launch.blocks),
-                pack=struct.Struct("".join(each.code for each in changing) + f"{struct.calcsize(codes)}s").pack,
+                pack=struct.Struct("".join(each.code for each in changing)).pack,
                 pick=_picker(list(map(self._slot, changing))),
                 codes=codes,
                 pick_sizes=self._sizes([e if isinstance(e, Expr) else index(self.variant.first_check) for e in sizes]),
@@ -152,7 +152,7 @@ class Loaded:
         return Prepared(
             self,
             [allocator(tuple(shape(sizes))) for allocator, shape in self.allocators],
-            self.scratch_allocator((scratch_bytes,)) if offsets else None,
+            self.scratch_allocator((scratch_bytes,)) if scratch_bytes else None,
             offsets,
             self._deriver(leaves) if self.derived or self.program.assumptions.assertions else None,
             launches,

@@ -1,5 +1,6 @@
 """What the segment and run patterns share: lanes across a row, each with its own accumulators."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -9,6 +10,8 @@ from opgen.plan import vectors
 from opgen.plan.fusion import ACCUMULATOR_BYTES, accumulator_bytes
 from opgen.plan.kernels import Grouped
 from opgen.plan.patterns.step import THREADS, WARP, Workspace
+
+MOST_BYTES_IN_FLIGHT = 128
 
 G = TypeVar("G", bound=Grouped)
 
@@ -28,7 +31,7 @@ class Lanes(Generic[G]):
 
     @property
     def settings(self) -> dict[str, int | str]:
-        return {"VEC": self.width, "ITEMS": self.items, "STATE_BYTES": self.state_bytes}
+        return {"VEC": self.width, "STATE_BYTES": self.state_bytes}
 
     @property
     def sizes(self) -> dict[str, Expr]:
@@ -51,11 +54,14 @@ def _state_bytes(kernel: Grouped, width: int) -> int:
     return -(-padded // 16) * 16
 
 
-def lay_out(kernel: G, workspace: Workspace, most_lanes: int = WARP) -> Lanes[G]:
-    fitting = [width for width in vectors.widths(kernel) if _state_bytes(kernel, width) <= ACCUMULATOR_BYTES + 16]
+def lay_out(kernel: G, workspace: Workspace, most_lanes: int = WARP, wider: Sequence[int] = ()) -> Lanes[G]:
+    """The widths in `wider` are tried beside the usual ones."""
+    widths = sorted({*vectors.widths(kernel), *wider}, reverse=True)
+    fitting = [width for width in widths if _state_bytes(kernel, width) <= ACCUMULATOR_BYTES + 16]
     width = next((width for width in fitting if divides(width, kernel.columns)), 1)
     chosen = vectors.vectorised(kernel, width, workspace.labels)
     count = kernel.columns // width
     lanes = smallest([2**power for power in range(most_lanes.bit_length())], lambda lanes: count < lanes + 1)
     items = vectors.items_in_flight(kernel, width) // (1 if width == 1 or vectors.vector_loads(chosen) <= 2 else 2)
+    items = max(1, min(items, MOST_BYTES_IN_FLIGHT // (width * vectors.element_bytes(kernel))))
     return Lanes(chosen, width, lanes, items, ceil_div(count, lanes), _state_bytes(kernel, width))

@@ -9,10 +9,10 @@ from opgen.graph.expr import ZERO, Expr, ceil_div
 from opgen.plan import vectors
 from opgen.plan.kernels import Map, Test
 from opgen.plan.memory import on_device
-from opgen.plan.patterns.step import THREADS, Launch, Step, Workspace
+from opgen.plan.patterns.step import SECTOR_BYTES, THREADS, Launch, Step, Workspace
 
 CHECK_ITEMS = 4
-TILE_LINES, TILE_VECTORS = 64, 8
+TILE_LINES = 64
 
 
 def schedule_map(kernel: Map, workspace: Workspace) -> list[Step]:
@@ -23,18 +23,21 @@ def schedule_map(kernel: Map, workspace: Workspace) -> list[Step]:
     looks_up = any(each.op == "bounded" for each in on_device(chosen.formulas()))
     items = max(1, (4 if looks_up else 2) // vectors.vector_loads(chosen))
     blocks, sizes = ceil_div(kernel.columns, THREADS * items * width), {"elements": kernel.columns}
-    if (pitch := _transposing_pitch(chosen, width)) is not None:
-        items = TILE_VECTORS // 4
-        lines, across = kernel.columns // pitch, ceil_div(pitch, TILE_VECTORS * width)
+    settings: dict[str, int | str] = {"VEC": width, "ITEMS": items, "transposes": False}
+    if (pitch := _transposing_pitch(kernel)) is not None:
+        width = next(width for width in options if divides(width, pitch))
+        # As many vectors along a line as make a sector, for each warp.
+        items = min(8, max(2, SECTOR_BYTES // (width * vectors.element_bytes(kernel))))
+        chosen, settings = options[width], {"VEC": width, "ITEMS": items, "transposes": True}
+        lines, across = kernel.columns // pitch, ceil_div(pitch, 4 * items * width)
         blocks, sizes = across * ceil_div(lines, TILE_LINES), {"lines": lines, "pitch": pitch, "tiles_across": across}
-    settings = {"VEC": width, "ITEMS": items, "transposes": pitch is not None}
     return [Step("map", chosen, [Launch("map", blocks)], sizes, settings)]
 
 
-def _transposing_pitch(kernel: Map, width: int) -> Expr | None:
+def _transposing_pitch(kernel: Map) -> Expr | None:
     """How far apart in the result are elements that neighbour each other in an operand which runs across it."""
     for load in on_device(kernel.formulas()):
-        if load.op != "load" or vectors.LANE not in load.variables:
+        if load.op != "load" or kernel.column not in load.variables:
             continue
         for monomial, scale in expr.terms(load.args[0]).items():
             if (
@@ -44,8 +47,13 @@ def _transposing_pitch(kernel: Map, width: int) -> Expr | None:
                 and monomial[0].args[0] is kernel.column
             ):
                 pitch = monomial[0].args[1]
-                fills_tiles = (pitch >= TILE_VECTORS * width // 2) & (kernel.columns >= pitch * TILE_LINES // 2)
-                if holds(fills_tiles) and divides(width, pitch) and equal(kernel.columns % pitch, 0):
+                # A value that is merely repeated along the line does not run across it.
+                if all(kernel.column not in each for each in expr.terms(load.args[0])):
+                    continue
+                fills_tiles = (pitch * vectors.element_bytes(kernel) >= 2 * SECTOR_BYTES) & (
+                    kernel.columns >= pitch * TILE_LINES // 2
+                )
+                if holds(fills_tiles) and equal(kernel.columns % pitch, 0):
                     return pitch
     return None
 

@@ -7,10 +7,9 @@ from opgen.graph.assumptions import divides, holds, smallest
 from opgen.graph.expr import ceil_div
 from opgen.plan import vectors
 from opgen.plan.kernels import Rows
-from opgen.plan.patterns.step import THREADS, Launch, Step, Workspace
+from opgen.plan.patterns.step import SECTOR_BYTES, THREADS, Launch, Step, Workspace
 
 MOST_LANES = 1024
-SECTOR_BYTES = 32
 # A thread of a full block has 64 registers; half of them may hold its part of the row.
 RESIDENT_ELEMENTS = 32
 

@@ -4,16 +4,17 @@ from dataclasses import replace
 
 from opgen.graph import expr
 from opgen.graph.assumptions import holds
-from opgen.graph.expr import ZERO, Expr, ceil_div, computed
+from opgen.graph.expr import ONE, ZERO, Expr, ceil_div, computed, index
 from opgen.graph.reductions import identity
 from opgen.plan import vectors
 from opgen.plan.kernels import Runs
 from opgen.plan.memory import on_device
 from opgen.plan.patterns.groups import Lanes, lay_out
-from opgen.plan.patterns.step import RESIDENT_THREADS, THREADS, Launch, Step, Workspace
+from opgen.plan.patterns.step import RESIDENT_THREADS, THREADS, WARP, Launch, Step, Workspace
 
 LONGEST_CHUNK = 32
-VECTORS_PER_FILL_BLOCK = 4096
+FILL_ROWS = 4096
+FEWEST_FILL_VECTORS, MOST_FILL_VECTORS = 2048, 16384
 SHARE_BITS = 30
 MOST_FEW_ENTRIES = 4096
 MOST_FEW_BLOCKS = 512
@@ -45,9 +46,21 @@ def filling_share(filling_blocks: int, blocks: int) -> int:
     return -(-(filling_blocks << SHARE_BITS) // blocks)
 
 
+def fill_size(rows: int, per_row: int) -> int:
+    """Vectors per block. Finding its place in the list takes a block a while, but there must be enough of them."""
+    wanted = max(FEWEST_FILL_VECTORS, rows * per_row * THREADS // RESIDENT_THREADS // 2 // THREADS * THREADS)
+    return min(wanted, MOST_FILL_VECTORS, FILL_ROWS * per_row)
+
+
 def _settings(layout: Lanes[Runs], key: int | str) -> dict[str, int | str]:
     fill_items = max(1, 4 // vectors.vector_loads(replace(layout.kernel, accumulators=[])))
-    return layout.settings | {"Key": key, "FILL": VECTORS_PER_FILL_BLOCK, "FILL_ITEMS": fill_items}
+    kernel = layout.kernel
+    across = kernel.columns is not ONE and any(
+        each.per_column and expr.terms(each.address).get((kernel.row,)) == 1 for each in kernel.stores
+    )
+    across = across and holds(kernel.columns < FEWEST_FILL_VECTORS // 2)
+    own = {"ITEMS": layout.items, "FILL_ROWS": FILL_ROWS, "FILL_ITEMS": fill_items, "stores_across": across}
+    return layout.settings | own | {"Key": key}
 
 
 def schedule_runs(kernel: Runs, sort: Step, workspace: Workspace) -> list[Step]:
@@ -55,10 +68,11 @@ def schedule_runs(kernel: Runs, sort: Step, workspace: Workspace) -> list[Step]:
     chunk = computed(chunk_size, kernel.entries, layout.slices * layout.lanes, layout.items)
     tiles = ceil_div(kernel.entries, chunk * layout.groups)
     filled = ZERO if _leaves_empty_rows_alone(kernel) else kernel.rows * (kernel.columns // layout.width)
-    filling_blocks = ceil_div(filled, VECTORS_PER_FILL_BLOCK)
+    fill = computed(fill_size, kernel.rows, kernel.columns // layout.width)
+    filling_blocks = ceil_div(filled, fill)
     blocks = tiles * layout.slices + filling_blocks
     launches = [Launch("runs", blocks), Launch("edges", ceil_div((tiles - 1) * layout.slices * layout.lanes, THREADS))]
-    sizes = layout.sizes | {"chunk": chunk, "tiles": tiles}
+    sizes = layout.sizes | {"chunk": chunk, "tiles": tiles, "fill": fill}
     sizes["filling_share"] = computed(filling_share, filling_blocks, blocks)
     settings = _settings(layout, sort.settings["Key"]) | {"SHARE_BITS": SHARE_BITS}
     buffers = {name: workspace.allocate("State", layout.partial_bytes(tiles)) for name in ("heads", "tails")}
@@ -77,7 +91,7 @@ def schedule_few(kernel: Runs, workspace: Workspace) -> list[Step]:
     if not holds((kernel.entries < MOST_FEW_ENTRIES + 1) & (kernel.rows < 2**31)):
         return []
     # Few lanes make many groups, which a row with most of the entries needs.
-    layout = lay_out(kernel, workspace, most_lanes=8)
+    layout = lay_out(kernel, workspace, most_lanes=8 if holds(kernel.entries >= 64) else WARP)
     capacity = (
         MOST_FEW_ENTRIES if layout.state_bytes <= 32 else MOST_FEW_ENTRIES // 2 if layout.state_bytes <= 96 else 0
     )
@@ -86,4 +100,8 @@ def schedule_few(kernel: Runs, workspace: Workspace) -> list[Step]:
     rows = computed(part_rows, kernel.rows, kernel.entries, layout.slices, layout.lanes)
     launch = Launch("few", ceil_div(kernel.rows, rows) * layout.slices)
     settings = _settings(layout, "u32") | {"CAPACITY": capacity, "fills": not _leaves_empty_rows_alone(kernel)}
-    return [Step("few", layout.kernel, [launch], layout.sizes | {"part_rows": rows}, settings, {"LANES": layout.lanes})]
+    sizes = layout.sizes | {
+        "part_rows": rows,
+        "fill": expr.apply("minimum", kernel.columns // layout.width, index(1024)) * FILL_ROWS,
+    }
+    return [Step("few", layout.kernel, [launch], sizes, settings, {"LANES": layout.lanes})]

@@ -6,7 +6,7 @@ from opgen.graph.assumptions import divides, holds
 from opgen.graph.expr import ONE, ceil_div, computed
 from opgen.plan import vectors
 from opgen.plan.kernels import Segments
-from opgen.plan.patterns.groups import lay_out
+from opgen.plan.patterns.groups import Lanes, lay_out
 from opgen.plan.patterns.step import (
     RESIDENT_THREADS,
     THREADS,
@@ -53,14 +53,23 @@ def _in_runs(kernel: Segments, workspace: Workspace) -> tuple[Segments, int]:
     return replace(kernel, accumulators=vectors.vectorised(along, width, workspace.labels).accumulators), width
 
 
+def _batch_items(layout: Lanes[Segments]) -> int:
+    """Long segments want many loads in flight."""
+    entries, rows = layout.kernel.entries, layout.kernel.rows
+    has_registers = layout.state_bytes <= 32 and vectors.vector_loads(layout.kernel) == 1
+    return 8 if has_registers and holds(entries >= rows * 8) else layout.items
+
+
 def schedule_segments(kernel: Segments, workspace: Workspace) -> list[Step]:
     kernel, run = _in_runs(kernel, workspace)
-    layout = lay_out(kernel, workspace)
-    if run > 1:
-        layout = replace(layout, items=max(1, 4 // vectors.vector_loads(kernel)))
+    # Setting out on a segment costs more than an entry or two, so half as many lanes share that cost.
+    is_sparse = holds((kernel.entries < kernel.rows * 2 + 1) & (kernel.rows >= FEWEST_ENTRIES_TO_TILE))
+    usual = vectors.widths(kernel)[0]
+    layout = lay_out(kernel, workspace, wider=[2 * usual] if is_sparse and holds(kernel.columns >= 8 * usual) else [])
     units, items = kernel.rows * layout.slices, kernel.entries // run
+    batch = max(1, 4 // vectors.vector_loads(kernel)) if run > 1 else 2 if is_sparse else _batch_items(layout)
     team = computed(team_size, items, kernel.rows, layout.slices, layout.lanes)
-    tile = computed(tile_size, items, layout.slices, layout.groups) * run
+    tile = computed(tile_size, items, layout.slices, layout.groups // min(run, 4)) * run
     launches = [Launch("segments", ceil_div(units * team, THREADS))]
     if kernel.length is None:
         is_tiled = holds(kernel.entries >= FEWEST_ENTRIES_TO_TILE + 1)
@@ -79,7 +88,7 @@ def schedule_segments(kernel: Segments, workspace: Workspace) -> list[Step]:
             launches,
             sizes,
             layout.settings | {"RUN": run},
-            {"LANES": layout.lanes},
+            {"LANES": layout.lanes, "BATCH_ITEMS": batch},
             {"partials": partials},
         )
     ]

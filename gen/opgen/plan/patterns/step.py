@@ -9,6 +9,7 @@ from opgen.plan.memory import Buffer
 
 THREADS = 256
 WARP = 32
+SECTOR_BYTES = 32
 # About what a large card runs at once. A constant, so that results do not depend on the card.
 RESIDENT_THREADS = 2**18
 

@@ -15,6 +15,7 @@ import queue
 import re
 import sys
 import traceback
+import warnings
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -28,6 +29,7 @@ import lookups
 import opgen
 import report
 import timing
+import training
 from inputs import ON_GPU
 from races import OURS, Case, Race
 from report import Result
@@ -39,6 +41,7 @@ SUITES = {
     "dense": dense.fixed,
     "fusions": dense.fusions,
     "dense-sweep": dense.sweep,
+    "training": training.fixed,
 }
 Earlier = dict[tuple[str, str, str], Result]
 
@@ -70,6 +73,7 @@ def free_memory() -> None:
 def work(cases: Sequence[Case | None], options: Any, earlier: Earlier, barrier: Any, card: Any, found: Any) -> None:
     torch.set_num_threads(1)
     gc.freeze()
+    warnings.filterwarnings("ignore", module="torch")
     known = {key[:2] for key in earlier}
 
     def in_turns(cases: Sequence[Case | None], with_peers: bool) -> Iterator[tuple[Case, list[Race]]]:

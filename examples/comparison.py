@@ -1,6 +1,7 @@
 """Trains one model with PyTorch's layers and with opgen's, and prints the two side by side."""
 
 import contextlib
+import functools
 import statistics
 import time
 from collections.abc import Callable
@@ -23,7 +24,7 @@ def milliseconds(call: Callable[[], object], repeats: int) -> float:
         return (time.perf_counter() - start) / repeats * 1e3
 
     call()
-    return statistics.median(loop() for _ in range(3))
+    return statistics.median(loop() for _ in range(5))
 
 
 def compare(
@@ -31,33 +32,32 @@ def compare(
     loss_at: Callable[[torch.nn.Module, int], torch.Tensor],
     layer: Callable[[torch.nn.Module], object],
     steps: int,
-    learning_rate: float,
+    optimizers_of: Callable[[torch.nn.Module], list[torch.optim.Optimizer]],
 ) -> None:
     """`layer` runs the forward and backward pass of just the part that differs."""
     losses, times = {}, {}
-    for name, model in models.items():
-        optimizer = torch.optim.Adam(model.parameters(), learning_rate, fused=DEVICE == "cuda")
 
-        def step(
-            number: int = 0, model: torch.nn.Module = model, optimizer: torch.optim.Adam = optimizer
-        ) -> torch.Tensor:
-            optimizer.zero_grad()
-            loss = loss_at(model, number)
-            loss.backward()
+    def train(model: torch.nn.Module, optimizers: list[torch.optim.Optimizer], number: int = 0) -> torch.Tensor:
+        loss = loss_at(model, number)
+        loss.backward()
+        for optimizer in optimizers:
             optimizer.step()
-            return loss.detach()
+            optimizer.zero_grad()
+        return loss.detach()
 
+    for name, model in models.items():
+        step = functools.partial(train, model, optimizers_of(model))
         with opgen.deferred_checks():
             losses[name] = [step(number) for number in range(steps)]
         repeats = 20 if DEVICE == "cuda" else 1
-        checks = {"opgen": opgen.deferred_checks, "opgen, default checks": contextlib.nullcontext}
-        for label, context in checks.items() if name == "opgen" else [(name, contextlib.nullcontext)]:
+        checks = {name: opgen.deferred_checks, f"{name}, default checks": contextlib.nullcontext}
+        for label, context in checks.items() if name != "PyTorch" else [(name, contextlib.nullcontext)]:
             with context():
-                times[label] = milliseconds(step, repeats), milliseconds(lambda model=model: layer(model), repeats)
+                times[label] = milliseconds(step, repeats), milliseconds(functools.partial(layer, model), repeats)
 
-    print(f"{'loss at step':>24}", *(f"{name:>10}" for name in losses))
+    print(f"{'loss at step':>26}", *(f"{name:>10}" for name in losses))
     for number in (*range(0, steps - 1, max(1, steps // 5)), steps - 1):
-        print(f"{number:>24}", *(f"{each[number].item():10.5f}" for each in losses.values()))
-    print(f"\n{f'ms on {DEVICE}':>24} {'step':>10} {'layer':>10}")
+        print(f"{number:>26}", *(f"{each[number].item():10.5f}" for each in losses.values()))
+    print(f"\n{f'ms on {DEVICE}':>26} {'step':>10} {'layer':>10}")
     for label, (step_time, layer_time) in times.items():
-        print(f"{label:>24} {step_time:10.3f} {layer_time:10.3f}  {times['PyTorch'][1] / layer_time:.1f}x")
+        print(f"{label:>26} {step_time:10.3f} {layer_time:10.3f}  {times['PyTorch'][1] / layer_time:.1f}x")

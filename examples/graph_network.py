@@ -55,7 +55,10 @@ def main() -> None:
     def graph_layer(model: Network) -> object:
         return torch.autograd.grad(model.aggregate(x, *edges), x, features)
 
-    compare({"PyTorch": plain, "opgen": fused}, loss_at, graph_layer, STEPS, 0.01)
+    def optimizers_of(model: nn.Module) -> list[torch.optim.Optimizer]:
+        return [torch.optim.Adam(model.parameters(), 0.01, fused=DEVICE == "cuda")]
+
+    compare({"PyTorch": plain, "opgen": fused}, loss_at, graph_layer, STEPS, optimizers_of)
 
 
 if __name__ == "__main__":

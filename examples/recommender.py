@@ -1,10 +1,12 @@
-"""A small DLRM-style click model on generated data, trained with PyTorch's bags and with opgen's."""
+"""A small DLRM-style click model on generated data, trained with PyTorch's bags, with opgen's in their place, and with
+a collection whose optimizer runs inside the backward pass."""
 
 import copy
 
 import torch
 from torch import Tensor, nn
 
+import opgen.ops
 import opgen.torch
 from comparison import DEVICE, compare
 
@@ -12,6 +14,7 @@ TABLES, ROWS, WIDTH, BATCH, BAG, STEPS = (
     (8, 200_000, 64, 16384, 24, 100) if DEVICE == "cuda" else (2, 500, 16, 256, 4, 30)
 )
 DENSE_FEATURES = 13
+TABLE_RATE, TABLE_EPS = 0.02, 1e-7
 
 Bags = list[tuple[Tensor, Tensor]]
 
@@ -32,6 +35,20 @@ class Recommender(nn.Module):
         vectors = torch.stack([self.bottom(dense), *self.pooled(bags)], 1)
         interactions = (vectors @ vectors.mT).flatten(1)
         return self.top(torch.cat([vectors[:, 0], interactions], 1))[:, 0]
+
+
+class FusedRecommender(Recommender):
+    def __init__(self, plain: Recommender) -> None:
+        nn.Module.__init__(self)
+        self.bottom, self.top = copy.deepcopy(plain.bottom), copy.deepcopy(plain.top)
+        self.tables = opgen.torch.EmbeddingBagCollection(
+            [(ROWS, WIDTH)] * TABLES, opgen.ops.adagrad, device=DEVICE, lr=TABLE_RATE, eps=TABLE_EPS
+        )
+        for weight, table in zip(self.tables.weights, plain.tables, strict=True):
+            weight.copy_(table.weight.detach())
+
+    def pooled(self, bags: Bags) -> list[Tensor]:
+        return list(self.tables(bags).split(WIDTH, 1))
 
 
 def make_batch(appeal: Tensor) -> tuple[Tensor, Bags, Tensor]:
@@ -58,12 +75,27 @@ def main() -> None:
         dense, bags, clicks = batches[step]
         return nn.functional.binary_cross_entropy_with_logits(model(dense, bags), clicks)
 
-    def embeddings(model: Recommender) -> object:
-        return torch.autograd.grad(model.pooled(batches[0][1]), list(model.tables.parameters()), dy)
+    def embeddings(model: Recommender) -> None:
+        pooled = model.pooled(batches[0][1])
+        if isinstance(model, FusedRecommender):
+            # Its backward pass runs inside the step, so this time includes the update.
+            torch.autograd.backward(pooled, dy)
+            model.tables.optimizer.step()
+        else:
+            torch.autograd.grad(pooled, list(model.tables.parameters()), dy)
 
-    compare(
-        {"PyTorch": plain, "opgen": opgen.torch.accelerate(copy.deepcopy(plain))}, loss_at, embeddings, STEPS, 0.005
-    )
+    def optimizers_of(model: Recommender) -> list[torch.optim.Optimizer]:
+        dense = torch.optim.Adam([*model.bottom.parameters(), *model.top.parameters()], 0.005, fused=DEVICE == "cuda")
+        if isinstance(model, FusedRecommender):
+            return [dense, model.tables.optimizer]
+        return [dense, torch.optim.Adagrad(model.tables.parameters(), TABLE_RATE, eps=TABLE_EPS)]
+
+    models = {
+        "PyTorch": plain,
+        "opgen": opgen.torch.accelerate(copy.deepcopy(plain)),
+        "collection": FusedRecommender(plain),
+    }
+    compare(models, loss_at, embeddings, STEPS, optimizers_of)
 
 
 if __name__ == "__main__":

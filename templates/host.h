@@ -142,14 +142,16 @@ bool launch(unsigned blocks, unsigned threads, const void* packed, char* stacks,
   return true;
 }
 
-// What every lane of this warp offered. Two sets take turns, since a lane may be one exchange ahead.
-static const unsigned long long* exchange(unsigned long long own) {
-  static unsigned long long offers[MOST_THREADS / 32][2][32];
-  Barrier& barrier = warp_barriers[threadIdx.x / 32];
-  unsigned long long* lanes = offers[threadIdx.x / 32][barrier.generation % 2];
-  lanes[threadIdx.x % 32] = own;
-  wait(barrier, 32);
-  return lanes;
+// What each of the warp's `lanes` offered. Two sets take turns, since a lane may be one exchange ahead.
+static const unsigned long long* exchange(unsigned lanes, unsigned long long own) {
+  static unsigned long long offers[MOST_THREADS / 32][2][2][32];
+  static Barrier group_barriers[MOST_THREADS];
+  const unsigned warp = threadIdx.x / 32;
+  Barrier& barrier = ~lanes ? group_barriers[warp * 32 + __builtin_ctz(lanes)] : warp_barriers[warp];
+  unsigned long long* offered = offers[warp][!~lanes][barrier.generation % 2];
+  offered[threadIdx.x % 32] = own;
+  wait(barrier, __builtin_popcount(lanes));
+  return offered;
 }
 
 }  // namespace host
@@ -161,16 +163,18 @@ static const unsigned long long* exchange(unsigned long long own) {
   }
 
 static inline void __syncthreads() { host::wait(host::block_barrier, blockDim.x - host::finished); }
-static inline void __syncwarp() { host::exchange(0); }
+static inline void __syncwarp(unsigned lanes = ~0u) { host::exchange(lanes, 0); }
 static inline void __threadfence_system() {}
 static inline int __popc(unsigned x) { return __builtin_popcount(x); }
 static inline int __ffs(unsigned x) { return __builtin_ffs(x); }
 
-template <class T> T __shfl_xor_sync(unsigned, T own, int flip) { return T(host::exchange(own)[threadIdx.x % 32 ^ flip]); }
+template <class T> T __shfl_xor_sync(unsigned lanes, T own, int flip) {
+  return T(host::exchange(lanes, own)[threadIdx.x % 32 ^ flip]);
+}
 
-template <class T> T __shfl_up_sync(unsigned, T own, unsigned distance) {
+template <class T> T __shfl_up_sync(unsigned lanes, T own, unsigned distance) {
   const unsigned lane = threadIdx.x % 32;
-  return T(host::exchange(own)[lane >= distance ? lane - distance : lane]);
+  return T(host::exchange(lanes, own)[lane >= distance ? lane - distance : lane]);
 }
 
 static inline unsigned __ballot_sync(unsigned, bool own) {

@@ -12,11 +12,10 @@ def output_of(script):
 
 @pytest.mark.parametrize("script", ["recommender.py", "graph_network.py"])
 def test_a_model_learns_and_reaches_pytorchs_loss(script):
-    rows = [
-        (float(a), float(b)) for a, b in re.findall(r"^ +\d+ +([\d.]+) +([\d.]+)$", output_of(script), re.MULTILINE)
-    ]
-    assert rows[-1][1] < 0.8 * rows[0][1]
-    assert rows[-1][1] == pytest.approx(rows[-1][0], rel=1e-3)
+    lines = re.findall(r"^ +\d+((?: +[\d.]+)+)$", output_of(script), re.MULTILINE)
+    first, *_, (expected, *last) = ([float(each) for each in line.split()] for line in lines)
+    assert last and max(last) < 0.8 * first[0]
+    assert last == pytest.approx([expected] * len(last), rel=1e-3)
 
 
 def test_the_loop_without_pytorch_learns():

@@ -15,7 +15,7 @@ def fresh(name):
 
 
 def templates(op):
-    routines = [routine for routine, _ in op_of(op).backwards.values()] or [op_of(op).plain]
+    routines = [routine for routine, _ in op_of(op).backward.requests.values()] or [op_of(op).plain]
     (prepared,) = routines[0].prepared.values()
     return [kernel.step for kernel in prepared.loaded.program.kernels]
 

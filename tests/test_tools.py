@@ -144,3 +144,10 @@ def test_cache_clears_only_kernels(tmp_path, monkeypatch):
     assert opgen("cache").startswith("1 kernels")
     opgen("cache", "--clear")
     assert [path.name for path in tmp_path.iterdir()] == ["notes.kernel"]
+
+
+def test_bench_times_both_directions_beside_a_copy():
+    result = CliRunner().invoke(app, ["bench", "embedding_bag", "D=16", "--device", "host"], env={"COLUMNS": "200"})
+    assert result.exit_code == 0, result.output
+    assert result.output.count("forward") == result.output.count("backward") == 3
+    assert "a plain copy" in result.output and "█" in result.output

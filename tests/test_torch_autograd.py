@@ -14,6 +14,7 @@ import opgen
 import opgen.torch
 from helpers import run_python
 from opgen import ops, resources
+from opgen.op import op_of
 from torch_helpers import as_function_of_floats, sample_call, value_and_gradients
 
 
@@ -28,7 +29,14 @@ def test_opcheck_and_gradcheck(device, name):
     op, arguments = sample_call(name, device)
     assert set(opgen.torch.opcheck(op, **arguments).values()) == {"SUCCESS"}
     function, floats = as_function_of_floats(op, arguments)
-    assert not floats or torch.autograd.gradcheck(function, floats)
+    if op_of(op).only_updates:
+        # Optimizers have no float64, and cannot write over a leaf.
+        def on_copies(*doubles):
+            return function(*(each.float() for each in doubles))
+
+        assert torch.autograd.gradcheck(on_copies, [each.double() for each in floats], eps=1e-3, atol=1e-3)
+    else:
+        assert not floats or torch.autograd.gradcheck(function, floats)
 
 
 @pytest.mark.parametrize(

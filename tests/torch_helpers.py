@@ -6,6 +6,8 @@ from opgen.op import op_of
 from opgen.testing.calls import filled
 from opgen.tools import samples
 
+TABLES = [(50, 8), (7, 3), (2, 8), (31, 3)]
+
 
 def sample_call(name, device, dtype="float64", sizes=(3, 4, 2, 5), **choices):
     """The op, and arguments for it by name with every optional array given."""
@@ -43,3 +45,14 @@ def value_and_gradients(function, *inputs):
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
     loss = sum((each * torch.arange(each.numel(), device=each.device).view(each.shape).cos()).sum() for each in outputs)
     return outputs, torch.autograd.grad(loss, [each for each in inputs if each is not None and each.requires_grad])
+
+
+def random_bags(seed, count, device):
+    """Indices and offsets for each of TABLES."""
+    rng = np.random.default_rng(seed)
+    bags = []
+    for rows, _ in TABLES:
+        lengths = rng.integers(4, size=count) + (np.arange(count) == 0)
+        arrays = rng.integers(rows, size=lengths.sum()), lengths.cumsum() - lengths
+        bags.append(tuple(torch.tensor(each, device=device) for each in arrays))
+    return bags

@@ -4,6 +4,7 @@ from typing import Any, TypeAlias
 
 from opgen.api import backward, forward, load, shim_entry, vjp
 from opgen.errors import CompileError, OpgenError, SetupError, SpecError
+from opgen.gradients import Rows
 from opgen.runtime.faults import deferred_checks, synchronize
 
 # An array of any supported library. Results are of the library and device of the inputs.
@@ -13,6 +14,7 @@ __all__ = [
     "Array",
     "CompileError",
     "OpgenError",
+    "Rows",
     "SetupError",
     "SpecError",
     "backward",

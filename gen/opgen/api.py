@@ -20,6 +20,8 @@ class Pullback(Protocol):
         wrt: Iterable[str] | None = None,
         into: Mapping[str, Any] | None = None,
         scale: float | None = None,
+        sparse: Iterable[str] = (),
+        update: Mapping[str, Any] | None = None,
     ) -> dict[str, Any]: ...
 
 
@@ -58,6 +60,8 @@ def backward(
     wrt: Iterable[str] | None = None,
     into: Mapping[str, Any] | None = None,
     scale: float | None = None,
+    sparse: Iterable[str] = (),
+    update: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """The gradients of the inputs by name, given the gradient `dy` of the output.
 
@@ -67,8 +71,10 @@ def backward(
         wrt: the inputs whose gradients to compute; by default every floating array that was passed.
         into: arrays to add gradients to, by input name. Only elements with a gradient are touched.
         scale: a factor on every gradient.
+        sparse: tables whose gradients come as `Rows`.
+        update: by table, a `functools.partial` of an optimizer, which gets the gradient in place of the caller.
     """
-    return op_of(op).backward(saved, dy, wrt, into, scale)
+    return op_of(op).backward(saved, dy, wrt, into, scale, sparse, update)
 
 
 def vjp(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Pullback]:
@@ -82,7 +88,9 @@ def vjp(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Pull
         wrt: Iterable[str] | None = None,
         into: Mapping[str, Any] | None = None,
         scale: float | None = None,
+        sparse: Iterable[str] = (),
+        update: Mapping[str, Any] | None = None,
     ) -> dict[str, Any]:
-        return inner.backward(saved, dy, wrt, into, scale)
+        return inner.backward(saved, dy, wrt, into, scale, sparse, update)
 
     return outputs, pullback

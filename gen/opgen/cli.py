@@ -14,15 +14,18 @@ from rich.table import Column, Table
 
 from opgen import resources
 from opgen.errors import OpgenError
+from opgen.graph.interpreter import MISUSE
 from opgen.runtime import cache as kernel_cache
 from opgen.spec import reader
 from opgen.spec.schema import SpecFile
 from opgen.testing.devices import choose_devices
 from opgen.testing.suite import Failure, run_suite
+from opgen.tools import bench as benchmarking
 from opgen.tools import build as building
 from opgen.tools import doctor as diagnosis
 from opgen.tools import show as showing
 from opgen.tools import starters
+from opgen.tools.samples import Refused
 from opgen.tools.specs import read_specs
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -30,6 +33,12 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 error_console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
+Settings = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[NAME=VALUE]...", help="Dtypes, options, sizes and shapes: T=float16 mode=max D=64 x=8,100"
+    ),
+]
 Specs = Annotated[
     list[Path] | None,
     typer.Argument(
@@ -158,12 +167,7 @@ def test(
 @app.command()
 def show(
     spec: Annotated[Path, typer.Argument(help="A spec file or a bundled op.")],
-    settings: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="[NAME=VALUE]...", help="Dtypes, options, sizes and shapes: T=float16 mode=max D=64 x=8,100"
-        ),
-    ] = None,
+    settings: Settings = None,
     cuda: Annotated[bool, typer.Option(help="Print each kernel's own CUDA.")] = True,
     arch: Annotated[
         str | None, typer.Option(help="Count registers for this.", show_default="the GPU's, or sm_90")
@@ -175,6 +179,27 @@ def show(
         for found in read_specs([spec]):
             for part in showing.report(found, settings or [], archs[0] if archs else None, cuda):
                 console.print(part)
+
+
+@app.command()
+def bench(
+    spec: Annotated[Path, typer.Argument(help="A spec file or a bundled op.")],
+    settings: Settings = None,
+    device: Annotated[Literal["host", "gpu"] | None, typer.Option(show_default="the GPU if there is one")] = None,
+) -> None:
+    """Time an op forward and backward, and plot its rate beside that of a plain copy."""
+    with _plain_errors():
+        chosen = choose_devices(device)[-1]
+        for found in read_specs([spec]):
+            try:
+                calls = benchmarking.calls_to_time(found, settings or [], chosen)
+                tracked = _track(calls, len(calls), "Timing")
+                timings = [each for call in tracked for each in benchmarking.timings(found, call, chosen)]
+            except (Refused, *MISUSE) as error:
+                raise OpgenError(str(error)) from None
+            console.print(f"{showing.describe_call(found, calls[0])}, on the {chosen.name}")
+            console.print("The rate counts every array once, and a table in full.\n")
+            console.print(benchmarking.table(timings, benchmarking.memory_rate(chosen)), soft_wrap=False)
 
 
 @app.command()

@@ -4,24 +4,23 @@ import collections
 import functools
 import sys
 import types
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from opgen import dtypes
 from opgen.errors import did_you_mean
-from opgen.gradient.derive import seed_name
-from opgen.graph.arguments import Layout, Standin, members
+from opgen.gradients import BackwardFunction
+from opgen.graph.arguments import Layout, Standin, members, regrouped
 from opgen.runtime.libraries import Detour, library_of
 from opgen.runtime.prepared import Prepared
 from opgen.runtime.routine import Routine, remembered
 from opgen.runtime.signature import Key, read, without_sizes
 from opgen.spec.model import Spec
-from opgen.tasks import SCALE, Backward, Forward, Task, into_name, out_name, saved_name
+from opgen.tasks import Forward, Task, out_name, saved_name
 
 _modules = sys.modules
 F = TypeVar("F", bound=Callable[..., Any])
-_REQUIRED = object()
 
 
 @dataclass(slots=True)
@@ -43,11 +42,11 @@ class Op:
         self.is_simple = len(spec.outputs) == 1 and not spec.outputs[0].type.is_list
         self.routine = functools.cache(self._new_routine)
         self.plain = self.routine(Forward(), self.out_names)
-        self.takes_lists = any(declared.is_list for declared in spec.arrays.values())
-        self.defaults = {each.name: _REQUIRED if each.required else each.python_default for each in spec.parameters}
+        self.rows_input = spec.rows_input
+        self.only_updates = all(output.in_place for output in spec.outputs)
         self.detours: dict[Hashable, Detour | None] = {}
         self.routes: dict[Hashable, _Route] = {}
-        self.backwards: dict[Hashable, tuple[Routine, tuple[str, ...]]] = {}
+        self.backward = BackwardFunction(self)
         self.bind: Callable[..., tuple[Any, ...]] = tuple
 
     def _new_routine(self, task: Task, more_names: tuple[str, ...]) -> Routine:
@@ -96,9 +95,9 @@ class Op:
         *arguments, out = values
         if len(self.out_names) == 1:
             return values
-        return *arguments, *self._per_output((None,) * len(self.out_names) if out is None else out, "out")
+        return *arguments, *self.per_output((None,) * len(self.out_names) if out is None else out, "out")
 
-    def _per_output(self, value: Any, label: str) -> Sequence[Any]:
+    def per_output(self, value: Any, label: str) -> Sequence[Any]:
         if len(self.out_names) == 1:
             return (value,)
         if not isinstance(value, tuple | list) or len(value) != len(self.out_names):
@@ -130,55 +129,7 @@ class Op:
                 saved[name] = array
         return self._outputs(iter(results), prepared), saved
 
-    def backward(
-        self,
-        saved: Mapping[str, Any],
-        dy: Any,
-        wrt: Iterable[str] | None = None,
-        into: Mapping[str, Any] | None = None,
-        scale: float | None = None,
-    ) -> dict[str, Any]:
-        into = {} if into is None else into
-        try:
-            saved, targets = {**self.defaults, **saved}, tuple(into.values())
-        except (TypeError, AttributeError):
-            label = "into" if isinstance(saved, Mapping) else "saved"
-            raise TypeError(f"{self.spec.name}: {label} must be a dictionary of arrays by name") from None
-        wrt = wrt if wrt is None else (wrt,) if isinstance(wrt, str) else tuple(wrt)
-        values = (*saved.values(), *self._per_output(dy, "dy"), *targets, scale)
-        parts: list[Any] = []
-        data: list[Any] = []
-        arrays: list[Any] = []
-        read(values, parts, data, arrays)
-        key = tuple(parts)
-        request = (key, wrt, tuple(saved), *into)
-        routine, wanted = self.backwards.get(request) or remembered(
-            self.backwards, request, self._backward_routine(saved, wrt, into)
-        )
-        prepared = routine.find(values, key, data, arrays)
-        results = prepared.run(data, arrays)
-        if self.takes_lists:
-            results = regrouped(iter(results), map(prepared.loaded.program.graph.inputs.get, wanted))
-        return dict(zip(wanted, results))  # noqa: B905 (a keyword costs as much as the rest of the line)
-
-    def _backward_routine(
-        self, saved: Mapping[str, Any], wrt: tuple[str, ...] | None, into: Iterable[str]
-    ) -> tuple[Routine, tuple[str, ...]]:
-        for name, value in saved.items():
-            if value is _REQUIRED:
-                raise ValueError(f"{self.spec.name}: the saved values lack {name}")
-        wanted = self.default_wrt(saved) if wrt is None else tuple(dict.fromkeys(wrt))
-        for name in (*wanted, *into):
-            self._check_differentiable(name, saved, wanted)
-        extras = list(saved)[len(self.names) :]
-        for name in extras:
-            # What the forward pass adds is an output, or has a dot in its name.
-            if "." not in name and name.partition("[")[0] not in self.output_names:
-                raise TypeError(f"{self.spec.name} has no argument {name!r}{did_you_mean(name, self.names)}")
-        names = (*extras, *map(seed_name, self.output_names), *map(into_name, into), SCALE)
-        return self.routine(Backward(wanted), names), wanted
-
-    def _check_differentiable(self, leaf: str, arguments: Mapping[str, Any], wanted: Sequence[str]) -> None:
+    def check_differentiable(self, leaf: str, arguments: Mapping[str, Any]) -> None:
         name = leaf.partition("[")[0]
         if name not in self.data_inputs:
             has = f"only {', '.join(self.data_inputs)} can" if self.data_inputs else "no input can"
@@ -187,8 +138,6 @@ class Op:
             raise ValueError(f"{self.spec.name}: {name} was not passed, so it has no gradient")
         if leaf != name and leaf not in dict(_members(name, arguments[name])):
             raise ValueError(f"{self.spec.name}: there is no {leaf}")
-        if leaf not in wanted:
-            raise ValueError(f"{self.spec.name}: `into` names {leaf}, which is not in `wrt`")
 
 
 def op_of(function: Callable[..., Any]) -> Op:
@@ -199,10 +148,6 @@ def op_of(function: Callable[..., Any]) -> Op:
 
 def _members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     return members(name, list(value) if type(value) is tuple else value)
-
-
-def regrouped(flat: Iterator[Any], likes: Iterable[Any]) -> list[Any]:
-    return [[next(flat) for _ in like] if isinstance(like, list) else next(flat) for like in likes]
 
 
 def standin(array: Any) -> Standin:

@@ -66,6 +66,8 @@ class Oracle:
         return self(node.args[0] if node.op == "cast" and dtypes.is_float(node.dtype) else node)
 
     def _evaluate(self, node: Node, args: list[Estimate]) -> Estimate:
+        if self.smooth and node.op.startswith("_dither"):
+            return args[-1]
         if self.smooth and node.op in FUNCTIONS:
             value = np.asarray(FUNCTIONS[node.op].numpy(*(arg.value for arg in args)))
             return _exact(value if dtypes.is_float(node.dtype) else value.astype(node.dtype))

@@ -72,7 +72,7 @@ def generate(spec: Spec, task: Task, arguments: Arguments, overlaps: Overlaps | 
                 storage = replace(storage, strides=by_leaf[twins[0]].strides) if twins else storage
             # The store rounds, which lets the planner see any transposing underneath.
             is_rounding = node.op == "cast" and not result.adds and node.dtype == result.dtype
-            targets.append(Target(node.args[0] if is_rounding else node, storage, result.adds))
+            targets.append(Target(node.args[0] if is_rounding else node, storage, result.adds, result.condition))
         planned = plan(targets, stored, graph.labels, overlaps)
         gated = frozenset(each.given for each in goal.results if each.given and (each.updates or planned.checks))
         kernels = [render(spec.name, planned, step, graph.labels, gated) for step in planned.steps]

@@ -41,6 +41,7 @@ class Result:
     updates: bool = False  # whether `given` holds something that a refused call must keep
     adds: bool = False
     is_gradient: bool = False
+    condition: Node | None = None  # where `given` is written, if not everywhere
 
 
 @dataclass
@@ -114,6 +115,12 @@ def saved_name(graph: Graph, result: str) -> str:
     return result + ".new" * (result in graph.input_leaves)
 
 
+def update_of(graph: Graph, leaf: str) -> Result:
+    """An output that is written over its input."""
+    condition, node = graph.changes.get(leaf) or (None, graph.output_leaves[leaf])
+    return Result(leaf, node, node.dtype, graph.input_leaves[leaf].attr.name, updates=True, condition=condition)
+
+
 @dataclass(frozen=True)
 class Forward:
     """The outputs, and what the backward pass needs for the gradients of `wrt`."""
@@ -131,7 +138,7 @@ class Forward:
                     _expect(out_name(leaf), node, [node.dtype])
                     results.append(Result(leaf, node, node.dtype, out_name(leaf)))
                 else:
-                    results.append(Result(leaf, node, node.dtype, leaf if updates else None, updates))
+                    results.append(update_of(graph, leaf) if updates else Result(leaf, node, node.dtype))
         read = read_by_backward(graph, self.wrt) if self.wrt else {}
         results += [Result(name, node, node.dtype) for name, node in read.items() if node.op not in ("input", "stored")]
         return Goal(results, _arriving_inputs(graph), frozenset(read))

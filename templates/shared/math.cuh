@@ -50,3 +50,15 @@ template <class T> DEVICE T sigmoid(T a) {
   const T small = exp(-fabs(a));
   return (a >= T(0) ? T(1) : small) / (T(1) + small);
 }
+
+// Rounds to float16 (13 bits fewer) or bfloat16 (16), away from zero with the probability that keeps the mean.
+template <int DROPPED_BITS> DEVICE f32 dither(u64 position, u64 seed, f32 x) {
+  const u64 mixed = seed * 0x9E3779B97F4A7C15ull;
+  u32 noise = u32(position + (position >> 32) + (mixed >> 32)) ^ u32(mixed);
+  noise = (noise ^ noise >> 16) * 0x85EBCA6Bu;
+  noise = (noise ^ noise >> 16) * 0xC2B2AE35u;
+  // Lines the half type's subnormals up with float32's.
+  constexpr f32 SCALE = DROPPED_BITS == 13 ? 0x1p-112f : 1.0f;
+  const u32 bits = bit_cast<u32>(x * SCALE) + (noise >> (32 - DROPPED_BITS));
+  return x != x ? x : bit_cast<f32>(bits >> DROPPED_BITS << DROPPED_BITS) * (1 / SCALE);
+}

@@ -52,9 +52,9 @@ template <class T, class Position> using ArgMax = ArgExtreme<T, Position, true>;
 template <class T, class Position> using ArgMin = ArgExtreme<T, Position, false>;
 
 // The value held by the thread whose lane differs from this one's in the bits of `flip`.
-template <class T> DEVICE T from_lane(const T& value, int flip) {
+template <class T> DEVICE T from_lane(const T& value, int flip, u32 lanes = ~0u) {
   u32 words[(sizeof(T) + 3) / 4] = {};
   memcpy(words, &value, sizeof(T));
-  FOR(i, int(sizeof(words) / 4)) words[i] = __shfl_xor_sync(~0u, words[i], flip);
+  FOR(i, int(sizeof(words) / 4)) words[i] = __shfl_xor_sync(lanes, words[i], flip);
   return bit_cast<T>(words);
 }

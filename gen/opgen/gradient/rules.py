@@ -92,7 +92,7 @@ def _concatenate(node: Node, position: int, flow: Flow) -> Flow:
 def _lookup(node: Node, position: int, flow: Flow) -> Flow:
     table, valid, *indices = node.args
     dims = table.shape[: len(indices)]
-    if (own_axes := lookups.own_axes(node)) is not None:
+    if own_axes := lookups.own_axes(node):
         # No element is read twice, so comparing positions does the work of a sort.
         entry_shape = views.joint_shape([each.shape for each in indices])
         compact = tuple(size if at in own_axes else ONE for at, size in enumerate(dims))

@@ -1,7 +1,7 @@
 """A call's arguments, reduced to what generating and launching kernels depends on."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 
@@ -44,3 +44,8 @@ def members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 def leaves_of(named: Mapping[str, Any]) -> dict[str, Any]:
     return {leaf: member for name, value in named.items() for leaf, member in members(name, value)}
+
+
+def regrouped(flat: Iterator[Any], likes: Iterable[Any]) -> list[Any]:
+    """Leaves back in lists, where `likes` has lists."""
+    return [[next(flat) for _ in like] if isinstance(like, list) else next(flat) for like in likes]

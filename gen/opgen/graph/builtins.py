@@ -131,6 +131,15 @@ def astype(x: Any, dtype: Any) -> Any:
     return member_by_member(lambda each: elementwise.cast(operand(each), dtype), x)
 
 
+def stochastic_round(x: Any, dtype: Any, seed: Any) -> Any:
+    if dtype not in dtypes.HALVES:
+        return astype(x, dtype)
+    wide, seeds = elementwise.cast(array(x), "float32"), lookups.as_indices(array(seed), "the seed")
+    positions = views.reshape(iota(wide.size), wide.shape)
+    operands = positions, views.broadcast_to(seeds, wide.shape), wide
+    return elementwise.cast(Node.make(f"_dither_{dtype}", operands, wide.shape, "float32"), dtype)
+
+
 def stop_gradient(x: Any) -> Any:
     return member_by_member(lambda each: elementwise.stop_gradient(each) if isinstance(each, Node) else each, x)
 
@@ -258,7 +267,17 @@ BUILTINS: dict[str, Callable[..., Any]] = {
     **{
         each.__name__: each
         for each in (
-            *(astype, stop_gradient, reshape, transpose, moveaxis, expand_dims, squeeze, broadcast_to),
+            *(
+                astype,
+                stochastic_round,
+                stop_gradient,
+                reshape,
+                transpose,
+                moveaxis,
+                expand_dims,
+                squeeze,
+                broadcast_to,
+            ),
             *(arange, concatenate, stack, roll, take, take_along_axis),
             *(reduce, segment_reduce, scatter_reduce, segment_ids, fold),
         )

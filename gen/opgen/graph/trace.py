@@ -6,13 +6,13 @@ from typing import Any
 
 from opgen import dtypes
 from opgen.dtypes import INDEX
-from opgen.graph import builtins, elementwise, lookups, views
+from opgen.graph import builtins, elementwise, lookups, sparse, views
 from opgen.graph.arguments import Arguments, Layout, Source, leaves_of, members
 from opgen.graph.assumptions import current, equal, peek, size_symbol
 from opgen.graph.expr import ONE, Expr, index
 from opgen.graph.interpreter import MISUSE, Interpreter, place_of
 from opgen.graph.node import Input, Node, Shape, full, shown
-from opgen.spec.model import ArrayType, Output, Parameter, ScalarType, Spec
+from opgen.spec.model import ArrayType, Dim, Output, Parameter, ScalarType, Spec
 
 _SCALAR_DTYPES = {"float": "float64", "int": INDEX, "bool": "bool"}
 
@@ -24,6 +24,9 @@ class Graph:
     labels: dict[Node | Expr, str] = field(default_factory=dict)
     inputs: dict[str, Any] = field(default_factory=dict)  # a node, or a list of them, per array given
     outputs: dict[str, Any] = field(default_factory=dict)
+    arguments: Arguments = field(default_factory=dict)
+    # For in-place outputs that change only in some rows: which rows, and the values there.
+    changes: dict[str, tuple[Node, Node]] = field(default_factory=dict)
 
     @property
     def input_leaves(self) -> dict[str, Node]:
@@ -34,11 +37,14 @@ class Graph:
         return leaves_of(self.outputs)
 
 
-def trace(spec: Spec, arguments: Arguments) -> Graph:
-    """Builds the graph under the current assumptions, and adds to them."""
+def trace(spec: Spec, arguments: Arguments, prefix: str = "") -> Graph:
+    """Builds the graph under the current assumptions, and adds to them.
+
+    To be part of another op's graph, its arguments' names have a `prefix`, and its `rows` input is a node.
+    """
     while True:
         known_aliases = len(current().aliases)
-        graph = _Tracer(spec, arguments).run()
+        graph = _Tracer(spec, arguments, prefix).run()
         # Sizes found equal on the way are one symbol the next time, which lets their indices cancel.
         if len(current().aliases) == known_aliases:
             return graph
@@ -49,18 +55,19 @@ def shape_of(leaf: str, layout: Layout) -> Shape:
 
 
 class _Tracer:
-    def __init__(self, spec: Spec, arguments: Arguments) -> None:
+    def __init__(self, spec: Spec, arguments: Arguments, prefix: str) -> None:
         self.spec = spec
-        self.arguments = arguments
-        self.graph = Graph(spec, dict(spec.constants))
-        self.base = arguments.get("index_base", spec.constants.get("index_base"))
+        self.prefix = prefix
+        self.graph = Graph(spec, dict(spec.constants), arguments=arguments)
+        self.touched: dict[Dim, Node] = {}  # by the named size of a `rows` input
+        self.base = arguments.get(f"{prefix}index_base", spec.constants.get("index_base"))
         # Each type variable and named size, with the input that set it.
         self.types: dict[str, tuple[str, str]] = {}
         self.sizes: dict[str | EllipsisType, tuple[Shape, str]] = {}
 
     def run(self) -> Graph:
         graph, parameters = self.graph, self.spec.parameters
-        for each in sorted(parameters, key=lambda each: isinstance(each.type, ArrayType)):
+        for each in sorted(parameters, key=lambda each: isinstance(each.type, ArrayType) and 1 + each.type.is_rows):
             graph.names[each.name] = self.bind(each)
         for variable, allowed in self.spec.dtypes.items():
             graph.names[variable] = self.types.get(variable, allowed)[0]
@@ -68,7 +75,7 @@ class _Tracer:
         is_double = any(self.dtype_of(each) == "float64" for each in declared)
         current().working_float = "float64" if is_double else "float32"
         for name, (shape, _) in self.sizes.items():
-            if isinstance(name, str):
+            if isinstance(name, str) and name.isidentifier():
                 graph.names[name] = shape[0]
                 graph.labels.setdefault(shape[0], name)
         for each in parameters:
@@ -85,18 +92,20 @@ class _Tracer:
         return str(self.graph.names[declared.element]) if declared.element in self.spec.dtypes else declared.element
 
     def bind(self, parameter: Parameter) -> Any:
-        name, declared, value = parameter.name, parameter.type, self.arguments[parameter.name]
+        name, declared, value = parameter.name, parameter.type, self.graph.arguments[self.prefix + parameter.name]
         if value is None or not isinstance(declared, ArrayType | ScalarType):
             return value
         if isinstance(declared, ScalarType):
             dtype = _SCALAR_DTYPES[declared.element]
             bound: list[Any] = [
-                Expr.make("scalar", (), dtype, Source(leaf, "value")) for leaf, _ in members(name, value)
+                Expr.make("scalar", (), dtype, Source(leaf, "value")) for leaf, _ in members(self.prefix + name, value)
             ]
             if any(name in (each.dims or ()) for each in self.spec.arrays.values()):
                 self.sizes[name] = (builtins.size(bound[0]),), name
+        elif declared.is_rows:
+            return self.bind_rows(parameter, declared, value)
         else:
-            bound = [self.bind_array(parameter, declared, *leaf) for leaf in members(name, value)]
+            bound = [self.bind_array(parameter, declared, *leaf) for leaf in members(self.prefix + name, value)]
             self.graph.inputs[name] = bound if declared.is_list else bound[0]
         return bound if declared.is_list else bound[0]
 
@@ -104,6 +113,27 @@ class _Tracer:
         self.check_dtype(declared, leaf, layout.dtype)
         shape = self.match(declared, parameter.written, leaf, shape_of(leaf, layout))
         return Node.make("input", (), shape, layout.dtype, Input(leaf, self.base if declared.is_index else None))
+
+    def bind_rows(self, parameter: Parameter, declared: ArrayType, value: Any) -> Node:
+        name, (first, *others) = parameter.name, declared.dims or ()
+        if not isinstance(value, Node):
+            if len(value) != 2 or first not in self.sizes:
+                raise TypeError(
+                    f"{name} must be a pair of indices and values, and another input must have {first} rows"
+                )
+            count = f"the length of {name}[0]"
+            kinds = ArrayType("index", (count,)), ArrayType(value[1].dtype, (count, *others))
+            if not dtypes.is_float(value[1].dtype):
+                raise TypeError(f"the values of {name} must be floats, not {value[1].dtype}")
+            indices, values = self.graph.inputs[name] = [
+                self.bind_array(parameter, kind, *leaf) for kind, leaf in zip(kinds, members(name, value), strict=True)
+            ]
+            value = builtins.scatter_reduce(values, lookups.zero_based(indices), self.sizes[first][0])
+        rows: Node = views.reshape(value, self.match(declared, parameter.written, name, value.shape))
+        scatters = sparse.scatters_behind(value, value.shape[0])
+        assert scatters is not None
+        self.touched[first] = views.reshape(sparse.touched_rows(scatters, value.shape[0]), rows.shape[:1])
+        return rows
 
     def check_dtype(self, declared: ArrayType, leaf: str, dtype: str) -> None:
         element = declared.element
@@ -185,4 +215,10 @@ class _Tracer:
             node, dtype = views.reshape(node, updated.shape), updated.dtype
         if output.type.is_index:
             node = elementwise.on_arrays("add", node, self.base)
-        return elementwise.cast(node, dtype)
+        node = elementwise.cast(node, dtype)
+        dims = self.spec.arrays[output.name].dims if output.in_place else None
+        if dims and (touched := self.touched.get(dims[0])):
+            touched = views.reshape(touched, (*touched.shape, *(ONE,) * (node.ndim - 1)))
+            self.graph.changes[leaf] = views.broadcast_to(touched, node.shape), node
+            return elementwise.where(touched, node, self.graph.input_leaves[leaf])
+        return node

@@ -3,6 +3,41 @@ import typing as _t
 
 import opgen as _opgen
 
+class _adagrad_outputs(_t.NamedTuple):
+    weight: _opgen.Array
+    accum: _opgen.Array
+
+
+def adagrad(
+    weight: _opgen.Array,
+    g: tuple[_opgen.Array, _opgen.Array],
+    accum: _opgen.Array,
+    lr: float = 0.01,
+    eps: float = 1e-10,
+    seed: int = 0,
+    *,
+    out: _t.Sequence[_t.Any] | None = None,
+) -> _adagrad_outputs:
+    """An Adagrad step on the rows that have a gradient.
+
+    A half table rounds at random, and needs a new `seed` at every step: the step's number will do.
+
+    Args:
+        weight: T[V, D]
+        g: rows[V, D]
+        accum: float32[V, D]
+        lr: float = 0.01
+        eps: float = 1e-10
+        seed: int = 0
+        out: where to write the result
+
+    Returns:
+        weight: T[V, D], updated in place
+        accum: float32[V, D], updated in place
+
+    T is one of float16, bfloat16, float32.
+    """
+
 class _add_rms_norm_outputs(_t.NamedTuple):
     y: _opgen.Array
     total: _opgen.Array
@@ -367,6 +402,51 @@ def layer_norm(
     T is one of float16, bfloat16, float32, float64.
     """
 
+class _lazy_adam_outputs(_t.NamedTuple):
+    weight: _opgen.Array
+    m: _opgen.Array
+    v: _opgen.Array
+
+
+def lazy_adam(
+    weight: _opgen.Array,
+    g: tuple[_opgen.Array, _opgen.Array],
+    m: _opgen.Array,
+    v: _opgen.Array,
+    step: int,
+    lr: float = 0.001,
+    beta1: float = 0.9,
+    beta2: float = 0.999,
+    eps: float = 1e-08,
+    seed: int = 0,
+    *,
+    out: _t.Sequence[_t.Any] | None = None,
+) -> _lazy_adam_outputs:
+    """An Adam step on the rows that have a gradient, as PyTorch's `SparseAdam` takes it. `step` counts from 1.
+
+    A half table rounds at random, and needs a new `seed` at every step: the step's number will do.
+
+    Args:
+        weight: T[V, D]
+        g: rows[V, D]
+        m: float32[V, D]
+        v: float32[V, D]
+        step: int
+        lr: float = 1e-3
+        beta1: float = 0.9
+        beta2: float = 0.999
+        eps: float = 1e-8
+        seed: int = 0
+        out: where to write the result
+
+    Returns:
+        weight: T[V, D], updated in place
+        m: float32[V, D], updated in place
+        v: float32[V, D], updated in place
+
+    T is one of float16, bfloat16, float32.
+    """
+
 def leaky_relu(
     x: _opgen.Array,
     negative_slope: float = 0.01,
@@ -546,6 +626,41 @@ def rms_norm(
     T is one of float16, bfloat16, float32, float64.
     """
 
+class _rowwise_adagrad_outputs(_t.NamedTuple):
+    weight: _opgen.Array
+    accum: _opgen.Array
+
+
+def rowwise_adagrad(
+    weight: _opgen.Array,
+    g: tuple[_opgen.Array, _opgen.Array],
+    accum: _opgen.Array,
+    lr: float = 0.01,
+    eps: float = 1e-08,
+    seed: int = 0,
+    *,
+    out: _t.Sequence[_t.Any] | None = None,
+) -> _rowwise_adagrad_outputs:
+    """An Adagrad step with one accumulator per row, on the rows that have a gradient.
+
+    A half table rounds at random, and needs a new `seed` at every step: the step's number will do.
+
+    Args:
+        weight: T[V, D]
+        g: rows[V, D]
+        accum: float32[V]
+        lr: float = 0.01
+        eps: float = 1e-8
+        seed: int = 0
+        out: where to write the result
+
+    Returns:
+        weight: T[V, D], updated in place
+        accum: float32[V], updated in place
+
+    T is one of float16, bfloat16, float32.
+    """
+
 def scatter_reduce(
     x: _opgen.Array,
     indices: _opgen.Array,
@@ -630,6 +745,31 @@ def segment_softmax(
         y: T[N, ...]
 
     T is one of float16, bfloat16, float32, float64.
+    """
+
+def sgd(
+    weight: _opgen.Array,
+    g: tuple[_opgen.Array, _opgen.Array],
+    lr: float = 0.01,
+    seed: int = 0,
+    *,
+    out: _opgen.Array | None = None,
+) -> _opgen.Array:
+    """A step of gradient descent on the rows that have a gradient.
+
+    A half table rounds at random, and needs a new `seed` at every step: the step's number will do.
+
+    Args:
+        weight: T[V, D]
+        g: rows[V, D]
+        lr: float = 0.01
+        seed: int = 0
+        out: where to write the result
+
+    Returns:
+        weight: T[V, D], updated in place
+
+    T is one of float16, bfloat16, float32.
     """
 
 def silu(

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from opgen import dtypes
 from opgen.dtypes import INDEX
 from opgen.graph import expr
-from opgen.graph.assumptions import holds
+from opgen.graph.assumptions import divides, holds
 from opgen.graph.dag import walk
 from opgen.graph.expr import ONE, ZERO, Expr, all_of, conjuncts, variable
 from opgen.graph.node import REDUCING, Node
@@ -26,6 +26,8 @@ LONGEST_WHOLE_ROW = 32768
 ENOUGH_ROWS = 96
 # Accumulators meet in shared memory, which holds this much for each thread.
 ACCUMULATOR_BYTES = 128
+# Those that move in the widest accesses come first.
+ROW_WIDTHS = (4, 8, 2, 1, 16, 32, *range(12, 32, 4), *range(3, 32))
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Target:
     node: Node
     storage: Storage
     adds: bool = False
+    condition: Node | None = None  # the rows to write, which are those that scatters reach
 
 
 @dataclass
@@ -47,6 +50,8 @@ class Frame:
     accumulators: dict[Node, Accumulator] = field(default_factory=dict)
     stores: list[Store] = field(default_factory=list)
     shifts: dict[Node, Expr] = field(default_factory=dict)  # for sums that follow a maximum
+    is_lazy: bool = False  # whether it stores only to the rows that its scatter reaches
+    finishing: dict[Node, Accumulator] = field(default_factory=dict)  # reductions along such a row
 
     def __post_init__(self) -> None:
         self.row, self.column = variable("row", self.rows), variable("column", self.columns)
@@ -58,6 +63,8 @@ class Frame:
         return (self.row, self.column) if self.accumulators[node].per_column else (self.row,)
 
     def total(self, node: Node) -> Expr:
+        if node in self.finishing:
+            return Expr.make("total", (self.row,), node.dtype, node)
         total = Expr.make("total", self.position(node), node.dtype, node)
         if (maximum := self.accumulators[node].follows) is None:
             return total
@@ -92,7 +99,23 @@ def _pending(formulas: Iterable[Expr]) -> list[Expr]:
 
 def _formulas(frame: Frame) -> list[Expr]:
     parts = [part for each in frame.accumulators.values() for part in (each.value, each.mask)]
-    return parts + [store.value for store in frame.stores]
+    return parts + _final_formulas(frame)
+
+
+def _final_formulas(frame: Frame) -> list[Expr]:
+    parts = [part for each in frame.finishing.values() for part in (each.value, each.mask)]
+    return parts + [part for store in frame.stores for part in (store.value, store.condition)]
+
+
+def _needs_whole_rows(frame: Frame) -> bool:
+    return bool(frame.finishing) or not all(store.per_column for store in frame.stores)
+
+
+def _row_width(frame: Frame) -> int | None:
+    """A vector width at which the lanes of one warp span a row."""
+    wide = sum(accumulator_bytes(each.node) for each in frame.accumulators.values() if each.per_column)
+    widths = (width for width in ROW_WIDTHS if width * wide <= ACCUMULATOR_BYTES)
+    return next((w for w in widths if holds(frame.columns < 32 * w + 1) and divides(w, frame.columns)), None)
 
 
 def _without_needless_poison(value: Expr) -> Expr:
@@ -121,8 +144,37 @@ class Fusion:
 
     def compute(self, targets: Sequence[Target]) -> None:
         waiting = [target for target in targets if not target.node.is_empty]
+        updates = [each for each in waiting if each.condition and each.condition.constant is not False]
+        waiting = [each for each in waiting if each.condition is None]
         while waiting:
             self._emit(self._next_frame(waiting))
+        for rows in dict.fromkeys(map(self._scatters, updates)):
+            waiting = [each for each in updates if self._scatters(each) == rows]
+            if frame := self._lazy_frame(waiting):
+                self._emit(frame)
+            while waiting and not frame:
+                self._emit(self._next_frame(waiting))
+
+    def _scatters(self, target: Target) -> frozenset[Node]:
+        """Those that decide which rows are written."""
+        assert target.condition is not None
+        found = walk([target.condition], stop=lambda node: node.op == "scatter" or node in self.lower.stored)
+        return frozenset(node for node in found if node.op == "scatter")
+
+    def _lazy_frame(self, targets: Sequence[Target]) -> Frame | None:
+        """One kernel that makes each row's gradient and updates that row, if there can be one."""
+        counts = self._scatters(targets[0])
+        nodes = walk([target.node for target in targets], stop=lambda node: node.op == "scatter")
+        scatters = [*(node for node in nodes if node.op == "scatter"), *counts]
+        if len(counts) != 1 or len(set(map(_grouping, scatters))) > 1:
+            return None
+        anchor = min(scatters, key=lambda node: node.shape[1] is ONE)
+        frame = Frame(anchor, anchor.shape[0], anchor.shape[1], is_lazy=True)
+        if not all(self._add(frame, target) for target in targets):
+            return None
+        if not all(self._is_fused(frame, each) for each in _pending(_final_formulas(frame))):
+            return None
+        return None if _needs_whole_rows(frame) and _row_width(frame) is None else frame
 
     def copy(self, nodes: Iterable[Node]) -> None:
         """From here on, reads stored `nodes` from contiguous copies."""
@@ -203,8 +255,11 @@ class Fusion:
                 position = tuple(position[axis] for axis in view.attr)
         storage = target.storage
         value = value if target.adds else expr.cast(value, storage.buffer.dtype)
-        frame.stores.append(Store(storage.buffer, storage.address(position), value, per_column, target.adds))
-        self._take_in(frame, [value])
+        store = Store(storage.buffer, storage.address(position), value, per_column, target.adds)
+        if target.condition:
+            store = replace(store, condition=self.lower(target.condition, position))
+        frame.stores.append(store)
+        self._take_in(frame, [value, store.condition])
         return True
 
     def _fits(self, frame: Frame, pending: Expr) -> bool:
@@ -215,12 +270,19 @@ class Fusion:
         return pending.args[:2] == (frame.row, column) and node.shape[1] in (ONE, frame.columns)
 
     def _is_fused(self, frame: Frame, pending: Expr) -> bool:
+        if pending.attr in frame.finishing:
+            return pending.args[0] is frame.row
         return pending.attr in frame.accumulators and self._fits(frame, pending)
 
     def _take_in(self, frame: Frame, formulas: list[Expr]) -> None:
         """Gives the frame an accumulator for each reduction in `formulas` that fits it."""
         for pending in _pending(formulas):
             node = pending.attr
+            is_along_row = node.op == "reduce" and node.args[0].shape == (frame.rows, frame.columns, ONE)
+            if frame.is_lazy and is_along_row and node not in frame.finishing:
+                value, mask = (self.lower(arg, (frame.row, frame.column, ZERO)) for arg in node.args)
+                self._take_in(frame, [value, mask])
+                frame.finishing[node] = Accumulator(node, value, mask, frame.column, False)
             if node in frame.accumulators or not self._is_open(node) or not self._fits(frame, pending):
                 continue
             if _along_rows(node):
@@ -289,21 +351,24 @@ class Fusion:
             row=frame.row,
             column=frame.column,
             accumulators=list(frame.accumulators.values()),
+            finishing=list(frame.finishing.values()),
             stores=frame.stores,
         )
         if anchor is None or _along_rows(anchor):
             kernel = kernel.rewritten(lambda formulas: self._replaced(formulas, totals))
         else:
             # Here a total exists only once its group is complete: the stores see it, the entries do not.
-            values = self._replaced([store.value for store in kernel.stores], totals)
-            kernel.stores = [replace(s, value=value) for s, value in zip(kernel.stores, values, strict=True)]
+            final = replace(kernel, accumulators=[]).rewritten(lambda formulas: self._replaced(formulas, totals))
+            kernel = replace(final, accumulators=kernel.accumulators)
             kernel = self._runs(kernel, anchor) if anchor.op == "scatter" else self._segments(kernel, anchor)
         searches_once = anchor is None and all(
             each.attr.size is frame.columns for each in _pending(kernel.formulas()) if each.attr.op == "segment_ids"
         )
         kernel = kernel.rewritten(lambda formulas: self._resolved(formulas, searches_once))
+        if frame.is_lazy and isinstance(kernel, Runs):
+            kernel = replace(kernel, is_lazy=True, row_width=_row_width(frame) if _needs_whole_rows(frame) else None)
         self.kernels.append(kernel)
-        for node in frame.accumulators:
+        for node in () if frame.is_lazy else frame.accumulators:
             self.providers.setdefault(node, (kernel, frame))
 
     def _segments(self, kernel: Kernel, anchor: Node) -> Segments:

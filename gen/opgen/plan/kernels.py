@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from opgen.graph.expr import Expr
+from opgen.graph.expr import TRUE, Expr
 from opgen.graph.node import Node
 from opgen.plan.memory import Buffer, Offsets
 
@@ -17,7 +17,12 @@ class Store:
     per_column: bool = True  # or else one value for the whole row
     adds: bool = False  # to what is there, and only where the value is not 0
     packed: bool = False  # as one vector, which starts at `address`
+    condition: Expr = TRUE  # the same all along a row
     sums_rows: bool = False  # the rows that one thread takes, and is stored once, at the first one's address
+
+    @property
+    def formulas(self) -> tuple[Expr, ...]:
+        return self.address, self.value, self.condition
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,10 @@ class Accumulator:
     per_column: bool
     follows: Node | None = None  # the running maximum that this sum is relative to
 
+    @property
+    def formulas(self) -> tuple[Expr, ...]:
+        return self.value, self.mask, self.position
+
 
 @dataclass(kw_only=True)
 class Kernel:
@@ -39,21 +48,25 @@ class Kernel:
     row: Expr
     column: Expr
     accumulators: list[Accumulator] = field(default_factory=list)
+    finishing: list[Accumulator] = field(default_factory=list)  # along a row whose entries are all in
     stores: list[Store] = field(default_factory=list)
 
     def formulas(self) -> list[Expr]:
         """The formulas that run for every column."""
-        found = [part for each in self.accumulators for part in (each.value, each.mask, each.position)]
-        return found + [part for each in self.stores for part in (each.address, each.value)]
+        found = [part for each in (*self.accumulators, *self.finishing) for part in each.formulas]
+        return found + [part for each in self.stores for part in each.formulas]
 
     def all_formulas(self) -> list[Expr]:
         return self.formulas()
 
     def rewritten(self, change: Callable[[list[Expr]], Iterable[Expr]]) -> Self:
         new = iter(change(self.formulas()))
-        accumulators = [replace(a, value=next(new), mask=next(new), position=next(new)) for a in self.accumulators]
-        stores = [replace(each, address=next(new), value=next(new)) for each in self.stores]
-        return replace(self, accumulators=accumulators, stores=stores)
+        accumulators, finishing = (
+            [replace(each, value=next(new), mask=next(new), position=next(new)) for each in group]
+            for group in (self.accumulators, self.finishing)
+        )
+        stores = [replace(each, address=next(new), value=next(new), condition=next(new)) for each in self.stores]
+        return replace(self, accumulators=accumulators, finishing=finishing, stores=stores)
 
 
 class Map(Kernel):
@@ -102,6 +115,9 @@ class Runs(Grouped):
     """A row's entries are brought together by a sort; `entry` is the sort's payload."""
 
     sort: Sort
+    is_lazy: bool = False  # whether rows without entries are left alone
+    # If set, one group must hold each whole row, and with vectors of this width it can.
+    row_width: int | None = None
 
     def all_formulas(self) -> list[Expr]:
         return [*self.formulas(), self.sort.key, self.sort.payload]

@@ -44,7 +44,7 @@ def plan(
     overlaps: aliasing.Overlaps,
 ) -> Plan:
     """`stored` has the nodes that are in memory already, the inputs among them."""
-    nodes = walk([target.node for target in targets], stop=stored.__contains__)
+    nodes = walk([node for each in targets for node in (each.node, each.condition) if node], stop=stored.__contains__)
     checks = sorted((n for n in nodes if n.op == "check" and not n.is_empty), key=lambda n: n.attr.kind == "index")
     copied: list[Node] = []
     staged = False
@@ -92,14 +92,23 @@ def _read_across(kernels: Sequence[Kernel], stored: Mapping[Node, Storage]) -> l
 
 def _staged(fusion: Fusion, targets: Sequence[Target]) -> list[Target]:
     """Computes the targets into scratch memory, and gives the copies that remain to be done."""
-    copies, stages = [], []
-    for target in targets:
-        dtype = target.node.dtype if target.adds else target.storage.buffer.dtype
-        storage = fusion.new_scratch(target.node, dtype)
-        staged = Node.make("input", (), target.node.shape, dtype, Input(storage.buffer.name))
-        fusion.lower.stored[staged] = storage
-        stages.append(Target(target.node, storage))
-        copies.append(replace(target, node=staged))
+    stages = []
+
+    def staged(node: Node, dtype: str) -> Node:
+        storage = fusion.new_scratch(node, dtype)
+        copy = Node.make("input", (), node.shape, dtype, Input(storage.buffer.name))
+        fusion.lower.stored[copy] = storage
+        stages.append(Target(node, storage))
+        return copy
+
+    copies = [
+        replace(
+            each,
+            node=staged(each.node, each.node.dtype if each.adds else each.storage.buffer.dtype),
+            condition=each.condition and staged(each.condition, "bool"),
+        )
+        for each in targets
+    ]
     fusion.compute(stages)
     return copies
 

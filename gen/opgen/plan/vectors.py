@@ -62,7 +62,8 @@ def vectorised(kernel: K, width: int, labels: dict[Expr, str]) -> K:
 
     def packed_address(buffer: Buffer, address: Expr) -> Expr | None:
         is_aligned = buffer.alignment >= min(ACCESS_BYTES, width * dtypes.itemsize(buffer.dtype))
-        return first_of(address) if is_aligned else None
+        is_whole_words = width.bit_count() == 1 or width * dtypes.itemsize(buffer.dtype) % ACCESS_BYTES == 0
+        return first_of(address) if is_aligned and is_whole_words else None
 
     def refined(value: Expr) -> Expr:
         if LANE not in value.variables or value.op not in ("load", "quotient", "less", "greater_equal"):
@@ -79,7 +80,7 @@ def vectorised(kernel: K, width: int, labels: dict[Expr, str]) -> K:
 
     result = kernel.rewritten(lambda found: expr.rewrite(found, {kernel.column: kernel.column + LANE}, labels, refined))
     for at, store in enumerate(result.stores):
-        if (start := packed_address(store.buffer, store.address)) is not None:
+        if LANE not in store.condition.variables and (start := packed_address(store.buffer, store.address)) is not None:
             result.stores[at] = replace(store, address=start, packed=True)
     return result
 

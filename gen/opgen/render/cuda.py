@@ -18,7 +18,7 @@ from opgen.render.environment import environment
 from opgen.render.hole import Effect, Hole, start_function
 from opgen.render.symbols import Member, Symbols, c_type
 
-_MATH = re.compile(r"\b(wrap_|floor_|shift_|sign_of|invert|reciprocal_sqrt|softplus|log_add_exp|sigmoid)")
+_MATH = re.compile(r"\b(wrap_|floor_|shift_|sign_of|invert|reciprocal_sqrt|softplus|log_add_exp|sigmoid|dither)")
 
 
 @dataclass(frozen=True)
@@ -199,15 +199,26 @@ def _grouped(kernel: Grouped, context: _Context, row: str, first_line: str) -> d
     variables = {kernel.row: row, kernel.column: "column", kernel.entry: "entry[u]"}
     in_runs = context.step.settings.get("RUN", 1) != 1
     accumulate = Hole(symbols, variables, totals, may_give_up=True)
+    along_row = context.declare(kernel.finishing)
+    totals = totals | {node: each.name for node, each in along_row.items()}
     hole = Hole(symbols, {kernel.row: "row[u]", kernel.column: "column[u]"}, totals)
-    hole.prepare([part for each in kernel.stores for part in (each.address, each.value)])
-    finish = hole.run([], [each for each in kernel.stores if each.per_column], "")
-    per_row = [each for each in kernel.stores if not each.per_column]
-    finish += "\n" + hole.run([], per_row, "if (column[u] > 0) continue;") if per_row else ""
+    lines = []
+    for each in kernel.finishing:
+        name = along_row[each.node].name
+        adding = _accumulate(hole, [each], lambda node: context.has_lanes)["accumulate"]
+        lines += [f"{along_row[each.node].type} {name};", f"{name}.clear();", adding, f"merge_group({name});"]
+    whole_rows = isinstance(kernel, Runs) and kernel.row_width is not None
+    hole.prepare([part for each in kernel.stores for part in each.formulas])
+    # One lane may overwrite what all of them read.
+    lines += [hole.take(), "__syncwarp(group_lanes());" * whole_rows]
+    lines.append(hole.run([], [each for each in kernel.stores if each.per_column], ""))
+    if per_row := [each for each in kernel.stores if not each.per_column]:
+        lines.append(hole.run([], per_row, "if (column[u] > 0) continue;"))
     return {
         "accumulators": list(declared.values()),
         **_accumulate(accumulate, kernel.accumulators, lambda node: declared[node].is_vector or in_runs, first_line),
-        "finish": finish.strip(),
+        "finish": "\n".join(filter(None, lines)),
+        "whole_rows": whole_rows,
         "by_slices": symbols.divisor(context.step.sizes["slices"], "slices"),
     }
 
@@ -222,7 +233,7 @@ def _segments(kernel: Segments, context: _Context) -> dict[str, Any]:
 def _runs(kernel: Runs, context: _Context) -> dict[str, Any]:
     by_vectors = context.symbols.divisor(kernel.columns // int(context.step.settings["VEC"]), "vectors")
     filled = _grouped(kernel, context, "row[u]", "enter_run(row[u]);")
-    prefetches = _prefetches(kernel, [store.value for store in kernel.stores], context.symbols)
+    prefetches = _prefetches(kernel, replace(kernel, accumulators=[]).formulas(), context.symbols)
     expect = Hole(context.symbols, {kernel.row: "row", kernel.column: "column"}).run(prefetches)
     return filled | {"by_vectors": by_vectors, "expect": expect}
 

@@ -66,7 +66,7 @@ class Hole:
     def run(self, effects: Sequence[Effect], stores: Sequence[Store] = (), per_item: str | None = None) -> str:
         """The statements, for each live item if `per_item` is given; it is then each item's first line."""
         roots = [each for effect in effects for each in (*effect.formulas, effect.condition)]
-        roots += [each for store in stores for each in (store.address, store.value)]
+        roots += [each for store in stores for each in store.formulas]
         self.prepare(roots)
         with self._loop("item", "FOR(u, ITEMS) if (live[u])") if per_item is not None else contextlib.nullcontext():
             scope = self._innermost()
@@ -234,20 +234,23 @@ class Hole:
                 buffer = self.symbols.buffer(store.buffer)
                 form = f"add_into(&{buffer}[{{}}], {{}});" if store.adds else buffer + "[{}] = {};"
                 form = self._gate(store) + form
-                per_lane = LANE in store.address.variables | store.value.variables
-                effects.append(Effect(form, (store.address, store.value), per_lane))
+                per_lane = any(LANE in each.variables for each in store.formulas)
+                effects.append(Effect(form, (store.address, store.value), per_lane, store.condition))
         self._by_lane([(each.per_lane, partial(self._effect, each)) for each in effects])
         for store, pack in packs.items():
             to = f"{self.symbols.buffer(store.buffer)} + {expressions.operand(self.text(store.address))}"
             statement = f"add_into({to}, {pack});" if store.adds else f"{pack}.store({to});"
-            self._innermost().lines.append(self._gate(store) + statement)
+            line = self._conditional(store.condition, self._gate(store) + statement)
+            self._innermost().lines.append(line)
 
     def _gate(self, store: Store) -> str:
         return f"if (!is_pending({self.symbols.faults('gate')})) " if store.buffer in self.symbols.gated else ""
 
     def _effect(self, effect: Effect) -> str:
-        statement = effect.form.format(*map(self.text, effect.formulas))
-        return statement if effect.condition is TRUE else f"if ({self.text(effect.condition)}) {statement}"
+        return self._conditional(effect.condition, effect.form.format(*map(self.text, effect.formulas)))
+
+    def _conditional(self, condition: Expr, statement: str) -> str:
+        return statement if condition is TRUE else f"if ({self.text(condition)}) {statement}"
 
 
 def start_function(symbols: Symbols, offsets: Offsets) -> str:

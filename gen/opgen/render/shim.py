@@ -28,6 +28,8 @@ def _hint(declared: ArrayType | ScalarType | Choice) -> str:
         if all(isinstance(value, bool) for value in declared.values):
             return "bool"
         return f"_t.Literal[{', '.join(map(repr, declared.values))}]"
+    if isinstance(declared, ArrayType) and declared.is_rows:
+        return "tuple[_opgen.Array, _opgen.Array]"
     member = "_opgen.Array" if isinstance(declared, ArrayType) else declared.element
     return f"_t.Sequence[{member}]" if declared.is_list else member
 

@@ -74,6 +74,7 @@ class Reports:
             return None
         error = _error(*self.mirror[1:])
         self.memory.clear()
+        state.errors_taken += 1
         return error
 
     def raise_error(self) -> None:
@@ -87,6 +88,7 @@ _all_reports: list[Reports] = []
 class ThreadState(threading.local):
     def __init__(self) -> None:
         self.deferring = 0
+        self.errors_taken = 0
         self.reports: dict[Runtime, Reports] = {}
 
     def reports_on(self, runtime: Runtime) -> Reports:

@@ -59,6 +59,10 @@ class Library(ABC):
     def is_writable(self, array: Any) -> bool:
         return True
 
+    def unique(self, array: Any) -> tuple[Any, Any]:
+        """The distinct values in order, and each element's place among them."""
+        return tuple(array.__array_namespace__().unique_inverse(array))
+
     def finisher(self, like: Any, pick: Picker, written: Sequence[int]) -> Picker:
         """`pick` takes a call's results from its arrays, of which the caller's at `written` were changed."""
         return pick
@@ -137,6 +141,9 @@ class _CuPy(Library):
 
     def address_getter(self, like: Any) -> Callable[[Any], int]:
         return operator.attrgetter("data.ptr")
+
+    def unique(self, array: Any) -> tuple[Any, Any]:
+        return self.cupy.unique(array, return_inverse=True)  # type: ignore[no-any-return]
 
     def stream_getter(self, like: Any) -> Callable[[], int]:
         current, device = self.cupy.cuda.get_current_stream, like.data.device_id

@@ -8,6 +8,7 @@ import numpy as np
 
 from opgen.graph.arguments import leaves_of
 from opgen.program import generate
+from opgen.row_tasks import RowGradients, update_prefix
 from opgen.runtime import signature as signatures
 from opgen.runtime.base import Runtime
 from opgen.runtime.libraries import Library
@@ -15,7 +16,7 @@ from opgen.runtime.overlap import Found, overlaps_itself
 from opgen.runtime.prepared import Prepared
 from opgen.runtime.signature import Key, Signature, read, without_sizes
 from opgen.runtime.variant import Loaded, Variant
-from opgen.spec.model import Spec
+from opgen.spec.model import Choice, Spec
 from opgen.tasks import Task, label_of
 
 MOST_KEYS = 1024
@@ -48,7 +49,9 @@ class Routine:
         self.task = task
         self.names = names
         self.parameters = {parameter.name: parameter for parameter in spec.parameters}
-        self.choices = [names.index(name) for name in spec.choices if name in names]
+        for table, optimizer in task.updates if isinstance(task, RowGradients) else ():
+            self.parameters |= {update_prefix(table) + each.name: each for each in optimizer.parameters}
+        self.choices = [names.index(name) for name, each in self.parameters.items() if isinstance(each.type, Choice)]
         self.variants: dict[Hashable, list[Variant]] = {}
         self.forms: dict[Hashable, _Form] = {}
         self.prepared: dict[Hashable, Prepared] = {}

@@ -18,7 +18,7 @@ CALLABLES = (
     *METHODS,
     *("arange", "concatenate", "stack", "roll", "broadcast_to", "moveaxis", "expand_dims", "squeeze"),
     *("take", "take_along_axis", "segment_reduce", "scatter_reduce", "segment_ids"),
-    *("fold", "len", "stop_gradient", "reduce"),
+    *("fold", "len", "stop_gradient", "stochastic_round", "reduce"),
 )
 CONSTANTS = {"pi": math.pi, "inf": math.inf, "nan": math.nan} | {name: name for name in dtypes.ALL}
 

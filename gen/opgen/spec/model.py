@@ -14,7 +14,7 @@ Literal = str | int | float | bool | None
 
 @dataclass(frozen=True)
 class ArrayType:
-    element: str  # a type variable, a dtype, "index" or "offsets"
+    element: str  # a type variable, a dtype, "index", "offsets" or "rows"
     dims: tuple[Dim, ...] | None  # None takes any shape
     is_list: bool = False
     whole_floats: bool = False
@@ -22,6 +22,11 @@ class ArrayType:
     @property
     def is_index(self) -> bool:
         return self.element in ("index", "offsets")
+
+    @property
+    def is_rows(self) -> bool:
+        """A row-sparse array, which is passed as a list of its indices and their values."""
+        return self.element == "rows" and self.is_list
 
 
 @dataclass(frozen=True)
@@ -100,6 +105,10 @@ class Spec:
     @property
     def arrays(self) -> dict[str, ArrayType]:
         return {each.name: each.type for each in self.parameters if isinstance(each.type, ArrayType)}
+
+    @property
+    def rows_input(self) -> str | None:
+        return next((name for name, declared in self.arrays.items() if declared.is_rows), None)
 
     @property
     def choices(self) -> dict[str, tuple[Literal, ...]]:

@@ -144,6 +144,10 @@ class _Reader:
             is_option = section == "options"
             if is_option and isinstance(declared.type, ArrayType):
                 self.report(place, "an option is a list of choices or a scalar; arrays go under `inputs`")
+            if getattr(declared.type, "is_rows", False):
+                earlier = [each.type for each in self.parameters.values() if isinstance(each.type, ArrayType)]
+                if not declared.required or any(each.is_rows for each in earlier):
+                    self.report(place, "a spec has at most one `rows` input, and it has no default")
             if not is_option and declared.required and not all(p.required for p in self.parameters.values()):
                 self.report(place, f"`{name}` needs a default, since an earlier input has one")
             self.parameters[name] = Parameter(
@@ -172,6 +176,8 @@ class _Reader:
                 if not isinstance(result, ArrayType) or not declared.required:
                     self.report(place, "an output is an array with no default; a single number is `T[()]`")
                     continue
+                if result.is_rows:
+                    self.report(place, "only an input can be `rows`")
                 if updated and not (
                     isinstance(updated.type, ArrayType)
                     and updated.required

@@ -138,21 +138,30 @@ def _values(spec: Spec, name: str, layout: Layout, limit: int | None, base: int,
     return np.asarray(whole).astype(layout.dtype)
 
 
+def _drawn(graph: Graph, limits: Mapping[str, int], rng: np.random.Generator) -> Call:
+    spec, layouts = graph.spec, graph.arguments
+    base = layouts.get("index_base", spec.constants.get("index_base"))
+    call = Call(spec, dict(layouts))
+    for name in graph.inputs:
+        arrays = [_values(spec, name, each, limits.get(leaf), base, rng) for leaf, each in members(name, layouts[name])]
+        call.values[name] = arrays if isinstance(layouts[name], list) else arrays[0]
+    return call
+
+
+def drawn(spec: Spec, layouts: Mapping[str, Any], rng: np.random.Generator) -> Call:
+    """Random values of any size, whose indices are in range where they are used as they are."""
+    with tracing(spec, layouts) as graph:
+        return _drawn(graph, _limits(graph), rng)
+
+
 def filled(spec: Spec, layouts: Mapping[str, Any], rng: np.random.Generator, special_values: bool) -> Call:
     """Random values whose indices are in range. Computed indices get there by trying smaller and smaller ones."""
-    base = layouts.get("index_base", spec.constants.get("index_base"))
     with tracing(spec, layouts) as graph:
         if max(peek(node.size) for node in walk(graph.output_leaves.values())) > _MOST_ELEMENTS:
             raise NoValidValues("the arrays would be too large")
         limits = _limits(graph)
         for shrink in (1, 1, 2, 4, 16, 2**62):
-            call = Call(spec, dict(layouts))
-            for name in graph.inputs:
-                arrays = [
-                    _values(spec, name, layout, limits[leaf] // shrink if leaf in limits else None, base, rng)
-                    for leaf, layout in members(name, layouts[name])
-                ]
-                call.values[name] = arrays if isinstance(layouts[name], list) else arrays[0]
+            call = _drawn(graph, {leaf: limit // shrink for leaf, limit in limits.items()}, rng)
             for array in call.arrays.values() if special_values else ():
                 if dtypes.is_float(array.dtype.name):
                     chosen = rng.random(array.shape) < 0.12

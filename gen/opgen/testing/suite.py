@@ -163,7 +163,7 @@ class _Suite:
             return value
         dtype = "int64" if declared.is_index else samples.usual_types(self.spec).get(declared.element, declared.element)
 
-        def array(numbers: Any) -> Any:
+        def array(numbers: Any, dtype: str = dtype) -> Any:
             written = np.array(numbers)
             if written.dtype.kind not in "biuf" or (
                 not dtypes.is_float(dtype) and (written != written.astype(dtype)).any()
@@ -171,6 +171,8 @@ class _Suite:
                 raise ValueError(f"{name} must hold numbers that fit {dtype}; write infinity and NaN as .inf and .nan")
             return written.astype(dtypes.NUMPY[dtype])
 
+        if declared.is_rows:
+            return list(map(array, value, ("int64", "float32")))
         return [array(each) for each in value] if declared.is_list else array(value)
 
 

@@ -114,6 +114,10 @@ class _Draw:
             return self.case.choices.get(name, parameter.default)
         if name in optional_names(self.spec) and name not in self.case.given:
             return None
+        if isinstance(declared, ArrayType) and declared.is_rows:
+            count, (_, *others) = next(self.pool), declared.dims or ()
+            sizes = (dim if isinstance(dim, int) else self.size(dim) for dim in others)
+            return [Layout("int64", (count,)), Layout("float32", (count, *sizes))]
         make = self.array if isinstance(declared, ArrayType) else self.scalar
         return [make(parameter) for _ in range(self.length)] if declared.is_list else make(parameter)
 

@@ -126,4 +126,5 @@ def report(spec: Spec, settings: Sequence[str], arch: str | None, with_cuda: boo
         for number, kernel in enumerate(program.kernels, 1):
             yield Text(f"\n// {name}_{number}_{kernel.step.template}.cu, after the shared helpers", "bold")
             own = kernel.source.text[kernel.source.text.index("struct Kernel {") :]
-            yield Syntax(own, "cuda", background_color="default", word_wrap=True)
+            # As text, since a `Syntax` is cut at the terminal's width.
+            yield Syntax(own, "cuda", background_color="default").highlight(own)

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch._C import _is_tracing, _len_torch_dispatch_stack, is_grad_enabled
 from torch.autograd import forward_ad
 
-from opgen.op import Op, regrouped
+from opgen.graph.arguments import regrouped
+from opgen.op import Op
 from opgen.runtime.libraries import Detour
 from opgen.runtime.signature import Key, read
 from opgen.runtime.variant import Loaded, Variant

@@ -26,23 +26,10 @@ class _SparseGradient(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         saved = dict(zip(ctx.names, ctx.saved_tensors, strict=True)) | ctx.options
-        rows, width = ctx.table.shape
-        indices, padding_idx = saved["indices"].long(), saved["padding_idx"]
-        # The gradient of a compact table: the distinct rows, and a last one for whatever is left out.
-        is_left_out = (
-            (indices < 0) | (indices >= rows) | (indices == (-1 if padding_idx is None else padding_idx % rows))
-        )
-        keys = torch.cat([indices.masked_fill(is_left_out, rows).reshape(-1), indices.new_full((1,), rows)])
-        distinct, positions = keys.unique(return_inverse=True)
-        saved |= {
-            "weight": ctx.table._replace(shape=(len(distinct), width)),
-            "indices": positions[:-1].view(indices.shape),
-            "padding_idx": None if padding_idx is None else -1,
-        }
-        sums = api.backward(ctx.op, saved, dy, wrt=["weight"])["weight"]
-        gradient = torch.sparse_coo_tensor(
-            distinct[None, :-1], sums[:-1], (rows, width), check_invariants=False, is_coalesced=True
-        )
+        rows, sums = api.backward(ctx.op, saved | {"weight": ctx.table}, dy, wrt=["weight"], sparse=["weight"])[
+            "weight"
+        ]
+        gradient = torch.sparse_coo_tensor(rows[None], sums, ctx.table.shape, check_invariants=False, is_coalesced=True)
         return dy, gradient, None, None
 
 

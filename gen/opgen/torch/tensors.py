@@ -71,6 +71,9 @@ class PyTorch(Library):
     def address_getter(self, like: torch.Tensor) -> Callable[[Any], int]:
         return torch.Tensor.data_ptr
 
+    def unique(self, array: torch.Tensor) -> tuple[Any, Any]:
+        return array.unique(return_inverse=True)  # type: ignore[no-any-return]
+
     def stream_getter(self, like: torch.Tensor) -> Callable[[], int]:
         return functools.partial(torch._C._cuda_getCurrentRawStream, like.get_device()) if like.is_cuda else int
 

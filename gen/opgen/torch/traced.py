@@ -16,10 +16,10 @@ import torch
 from torch import SymInt, Tensor
 from torch.autograd import forward_ad
 
-from opgen.graph.arguments import Layout, Standin
+from opgen.graph.arguments import Layout, Standin, regrouped
 from opgen.graph.assumptions import peek
 from opgen.graph.trace import Graph
-from opgen.op import Op, op_of, regrouped
+from opgen.op import Op, op_of
 from opgen.program import tracing
 from opgen.runtime import signature
 from opgen.spec import reader

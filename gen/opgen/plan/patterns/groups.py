@@ -1,7 +1,7 @@
 """What the segment and run patterns share: lanes across a row, each with its own accumulators."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 from opgen.graph.assumptions import divides, smallest
@@ -57,11 +57,13 @@ def _state_bytes(kernel: Grouped, width: int) -> int:
 def lay_out(kernel: G, workspace: Workspace, most_lanes: int = WARP, wider: Sequence[int] = ()) -> Lanes[G]:
     """The widths in `wider` are tried beside the usual ones."""
     widths = sorted({*vectors.widths(kernel), *wider}, reverse=True)
-    fitting = [width for width in widths if _state_bytes(kernel, width) <= ACCUMULATOR_BYTES + 16]
+    fitting = [width for width in widths if width in wider or _state_bytes(kernel, width) <= ACCUMULATOR_BYTES + 16]
     width = next((width for width in fitting if divides(width, kernel.columns)), 1)
     chosen = vectors.vectorised(kernel, width, workspace.labels)
     count = kernel.columns // width
     lanes = smallest([2**power for power in range(most_lanes.bit_length())], lambda lanes: count < lanes + 1)
-    items = vectors.items_in_flight(kernel, width) // (1 if width == 1 or vectors.vector_loads(chosen) <= 2 else 2)
+    items = vectors.items_in_flight(kernel, width) // (
+        1 if width == 1 or vectors.vector_loads(replace(chosen, finishing=[], stores=[])) <= 2 else 2
+    )
     items = max(1, min(items, MOST_BYTES_IN_FLIGHT // (width * vectors.element_bytes(kernel))))
     return Lanes(chosen, width, lanes, items, ceil_div(count, lanes), _state_bytes(kernel, width))

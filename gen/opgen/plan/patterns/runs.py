@@ -26,7 +26,9 @@ def chunk_size(entries: int, threads_per_entry: int, items: int) -> int:
 
 
 def _leaves_empty_rows_alone(kernel: Runs) -> bool:
-    """Whether every store only adds 0 to a row that has no entries."""
+    """Whether no store does more than add 0 to a row that has no entries."""
+    if kernel.is_lazy:
+        return True
     values = [store.value for store in kernel.stores]
     nothing = {
         each: expr.const(identity(each.attr.mode, each.dtype), each.dtype)
@@ -52,19 +54,27 @@ def fill_size(rows: int, per_row: int) -> int:
     return min(wanted, MOST_FILL_VECTORS, FILL_ROWS * per_row)
 
 
+def _lay_out(kernel: Runs, workspace: Workspace, most_lanes: int) -> Lanes[Runs]:
+    if kernel.row_width is None:
+        return lay_out(kernel, workspace, most_lanes)
+    layout = lay_out(kernel, workspace, WARP, [kernel.row_width])
+    assert layout.width >= kernel.row_width
+    return layout
+
+
 def _settings(layout: Lanes[Runs], key: int | str) -> dict[str, int | str]:
-    fill_items = max(1, 4 // vectors.vector_loads(replace(layout.kernel, accumulators=[])))
+    fill_items = max(1, 4 // vectors.vector_loads(replace(layout.kernel, accumulators=[], finishing=[])))
     kernel = layout.kernel
     across = kernel.columns is not ONE and any(
         each.per_column and expr.terms(each.address).get((kernel.row,)) == 1 for each in kernel.stores
     )
     across = across and holds(kernel.columns < FEWEST_FILL_VECTORS // 2)
     own = {"ITEMS": layout.items, "FILL_ROWS": FILL_ROWS, "FILL_ITEMS": fill_items, "stores_across": across}
-    return layout.settings | own | {"Key": key}
+    return layout.settings | own | {"Key": key, "fills": not _leaves_empty_rows_alone(kernel)}
 
 
 def schedule_runs(kernel: Runs, sort: Step, workspace: Workspace) -> list[Step]:
-    layout = lay_out(kernel, workspace)
+    layout = _lay_out(kernel, workspace, WARP)
     chunk = computed(chunk_size, kernel.entries, layout.slices * layout.lanes, layout.items)
     tiles = ceil_div(kernel.entries, chunk * layout.groups)
     filled = ZERO if _leaves_empty_rows_alone(kernel) else kernel.rows * (kernel.columns // layout.width)
@@ -91,7 +101,7 @@ def schedule_few(kernel: Runs, workspace: Workspace) -> list[Step]:
     if not holds((kernel.entries < MOST_FEW_ENTRIES + 1) & (kernel.rows < 2**31)):
         return []
     # Few lanes make many groups, which a row with most of the entries needs.
-    layout = lay_out(kernel, workspace, most_lanes=8 if holds(kernel.entries >= 64) else WARP)
+    layout = _lay_out(kernel, workspace, 8 if holds(kernel.entries >= 64) else WARP)
     capacity = (
         MOST_FEW_ENTRIES if layout.state_bytes <= 32 else MOST_FEW_ENTRIES // 2 if layout.state_bytes <= 96 else 0
     )
@@ -99,7 +109,7 @@ def schedule_few(kernel: Runs, workspace: Workspace) -> list[Step]:
         return []
     rows = computed(part_rows, kernel.rows, kernel.entries, layout.slices, layout.lanes)
     launch = Launch("few", ceil_div(kernel.rows, rows) * layout.slices)
-    settings = _settings(layout, "u32") | {"CAPACITY": capacity, "fills": not _leaves_empty_rows_alone(kernel)}
+    settings = _settings(layout, "u32") | {"CAPACITY": capacity}
     sizes = layout.sizes | {
         "part_rows": rows,
         "fill": expr.apply("minimum", kernel.columns // layout.width, index(1024)) * FILL_ROWS,

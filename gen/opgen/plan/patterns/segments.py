@@ -64,8 +64,9 @@ def schedule_segments(kernel: Segments, workspace: Workspace) -> list[Step]:
     kernel, run = _in_runs(kernel, workspace)
     # Setting out on a segment costs more than an entry or two, so half as many lanes share that cost.
     is_sparse = holds((kernel.entries < kernel.rows * 2 + 1) & (kernel.rows >= FEWEST_ENTRIES_TO_TILE))
-    usual = vectors.widths(kernel)[0]
-    layout = lay_out(kernel, workspace, wider=[2 * usual] if is_sparse and holds(kernel.columns >= 8 * usual) else [])
+    usual, widens = vectors.widths(kernel)[0], is_sparse and len(kernel.accumulators) == 1
+    widens &= kernel.accumulators[0].node.mode == "sum" and usual <= 8
+    layout = lay_out(kernel, workspace, wider=[2 * usual] if widens and holds(kernel.columns >= 8 * usual) else [])
     units, items = kernel.rows * layout.slices, kernel.entries // run
     batch = max(1, 4 // vectors.vector_loads(kernel)) if run > 1 else 2 if is_sparse else _batch_items(layout)
     team = computed(team_size, items, kernel.rows, layout.slices, layout.lanes)

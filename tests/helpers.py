@@ -81,10 +81,10 @@ def finite_differences(function, x, dy, step=1e-6):
     return gradient
 
 
-def start_python(code, *, cwd=None, **environment):
+def start_python(code, *, cwd=None, under=(), **environment):
     path = os.pathsep.join([str(ROOT / "gen"), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
     environment = os.environ | {"PYTHONPATH": path} | {name: str(value) for name, value in environment.items()}
-    command = [sys.executable, "-c", textwrap.dedent(code)]
+    command = [*under, sys.executable, "-c", textwrap.dedent(code)]
     return subprocess.Popen(
         command, cwd=cwd, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
     )

@@ -147,3 +147,14 @@ def test_no_bundled_op_is_special_to_the_generator():
     files = [*(ROOT / "templates").rglob("*.*"), *(ROOT / "gen/opgen").rglob("*.py")]
     generator = [path for path in files if "torch" not in path.parts]
     assert not [(path.name, name) for path in generator for name in names if name in path.read_text()]
+
+
+def test_a_package_from_the_first_release_still_works():
+    code = """
+        import numpy as np, opgen
+        from built_by_format_1 import weighted_bag
+
+        y, pullback = opgen.vjp(weighted_bag, np.eye(2), np.array([1, 1, 0]), np.array([0, 2]), mode="mean")
+        print(y.tolist(), pullback(y)["weight"].tolist())
+    """
+    assert run_python(code, cwd=ROOT / "tests/fixtures") == "[[0.0, 1.0], [1.0, 0.0]] [[1.0, 0.0], [0.0, 1.0]]\n"

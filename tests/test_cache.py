@@ -2,6 +2,7 @@ import shutil
 import stat
 
 from helpers import ROOT, output_of, run_python, start_python
+from opgen.runtime import cache
 
 # Prints how many kernels it compiled.
 COUNTING = """
@@ -53,3 +54,18 @@ def test_an_edited_template_is_compiled_again(tmp_path):
     with (tmp_path / "templates/shared/types.cuh").open("a") as file:
         file.write("// edited\n")
     assert compiles(**options) == 1
+
+
+def test_the_cache_is_private_to_its_user(tmp_path):
+    run_python(
+        "import os, numpy, opgen.ops; os.umask(0); opgen.ops.relu(numpy.ones(2))", OPGEN_CACHE_DIR=tmp_path / "new"
+    )
+    paths = [tmp_path / "new", *(tmp_path / "new").iterdir()]
+    assert len(paths) > 1 and not any(path.stat().st_mode & 0o077 for path in paths)
+
+
+def test_an_entry_that_others_could_have_written_is_not_used(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPGEN_CACHE_DIR", str(tmp_path))
+    assert cache.cached("kernel", lambda: b"first") == cache.cached("kernel", lambda: b"second") == b"first"
+    cache.entries()[0].chmod(0o666)
+    assert cache.cached("kernel", lambda: b"second") == b"second"

@@ -4,10 +4,12 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from opgen.errors import Problem, SpecError
 from opgen.graph.arguments import Arguments, leaves_of
 from opgen.graph.assumptions import Assumptions, assuming, current
 from opgen.graph.interpreter import MISUSE, is_assertion, place_of
 from opgen.graph.trace import Graph, trace
+from opgen.limits import TooLarge
 from opgen.plan import memory
 from opgen.plan.aliasing import Overlaps
 from opgen.plan.fusion import Target
@@ -73,7 +75,10 @@ def generate(spec: Spec, task: Task, arguments: Arguments, overlaps: Overlaps | 
             # The store rounds, which lets the planner see any transposing underneath.
             is_rounding = node.op == "cast" and not result.adds and node.dtype == result.dtype
             targets.append(Target(node.args[0] if is_rounding else node, storage, result.adds, result.condition))
-        planned = plan(targets, stored, graph.labels, overlaps)
+        try:
+            planned = plan(targets, stored, graph.labels, overlaps)
+        except TooLarge as error:
+            raise SpecError([Problem(spec.compute.line_starts[0], f"{spec.name} is too large: {error}")]) from None
         gated = frozenset(each.given for each in goal.results if each.given and (each.updates or planned.checks))
         kernels = [render(spec.name, planned, step, graph.labels, gated) for step in planned.steps]
     return Program(graph, goal, planned, kernels, assumptions)

@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 class Interned:
     __slots__ = ("__weakref__", "args", "attr", "digest", "dtype", "op")
     _existing: ClassVar[WeakValueDictionary[Any, Any]] = WeakValueDictionary()
+    requests: ClassVar[list[int]] = [0]  # how many nodes have been asked for, as a measure of work
 
     op: str
     args: tuple[Self, ...]
@@ -19,6 +20,7 @@ class Interned:
     @classmethod
     def _intern(cls, op: str, args: tuple[Self, ...], attr: Any, dtype: str, *more: Any) -> tuple[Self, bool]:
         """The node, and whether it is new."""
+        cls.requests[0] += 1
         # By text, since -0.0 equals 0.0 and NaN does not equal itself.
         key = (cls, op, args, repr(attr) if isinstance(attr, float) else attr, dtype, more)
         if (node := cls._existing.get(key)) is not None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opgen import dtypes
+from opgen import dtypes, limits
 from opgen.dtypes import INDEX
 from opgen.functions import FUNCTIONS
 from opgen.graph.dag import Interned, walk
@@ -55,8 +55,12 @@ class Expr(Interned):
 
     def __mul__(self, other: "Expr | int") -> "Expr":
         total: Terms = {}
-        for left, a in terms(self).items():
-            for right, b in terms(index(other)).items():
+        own, others = terms(self), terms(index(other))
+        for left, a in own.items():
+            for right, b in others.items():
+                is_huge = len(left) + len(right) > limits.DEGREE or (a * b).bit_length() > limits.COEFFICIENT_BITS
+                if is_huge or len(own) * len(others) > limits.TERMS:
+                    raise limits.TooLarge("this arithmetic on sizes or positions is too large")
                 monomial = tuple(sorted(left + right, key=_atom_order))
                 total[monomial] = total.get(monomial, 0) + a * b
         return polynomial(total)

@@ -5,10 +5,12 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from opgen import limits
 from opgen.errors import Place
 from opgen.functions import FUNCTIONS
 from opgen.graph import assumptions, builtins, lookups
 from opgen.graph.builtins import BUILTINS, array, flag, function, integer
+from opgen.graph.dag import Interned
 from opgen.graph.expr import Expr
 from opgen.graph.node import Node
 from opgen.spec.formulas import CONSTANTS
@@ -64,13 +66,18 @@ class Interpreter:
     def run(self) -> Any:
         """Assigns into `names`, and gives the value of a closing expression."""
         result = None
+        self.most_requests = Interned.requests[0] + limits.STEPS
         for statement in self.formula.statements:
             result = self.value(statement)
         return result
 
     def value(self, node: ast.AST) -> Any:
         try:
-            return _plain(self._value(node))
+            value = self._value(node)
+            if Interned.requests[0] > self.most_requests:
+                raise limits.TooLarge(f"this formula is too large: it may take at most {limits.STEPS} steps")
+            _check_size(value)
+            return _plain(value)
         except MISUSE as error:
             if place_of(error) is None:
                 vars(error).update(place=self.formula.place(node), is_assertion=isinstance(node, ast.Assert))
@@ -228,6 +235,15 @@ class Interpreter:
         except TypeError as error:
             raise TypeError(f"`{name}`: {error}") from None
         return self.callables[name](*arguments, **options)
+
+
+def _check_size(value: Any) -> None:
+    if isinstance(value, Node) and value.ndim > limits.AXES:
+        raise limits.TooLarge(f"an array may have at most {limits.AXES} axes")
+    level, count = [value], 0
+    while level := [member for each in level if isinstance(each, list | tuple) for member in each]:
+        if (count := count + len(level)) > limits.LIST_MEMBERS:
+            raise limits.TooLarge(f"a list may have at most {limits.LIST_MEMBERS} members")
 
 
 def _plain(value: Any) -> Any:

@@ -5,6 +5,7 @@ Views and lookups dissolve into addresses here, which is why they never need a k
 
 from collections.abc import Generator, Mapping
 
+from opgen import limits
 from opgen.dtypes import INDEX
 from opgen.functions import FUNCTIONS
 from opgen.graph import expr, views
@@ -30,7 +31,10 @@ class Lowering:
         root = (node, position, TRUE)
         stack = [(root, self._lower(*root))]
         answer: Expr | None = None
+        most_known = len(self.known) + limits.STEPS_PER_ELEMENT
         while stack:
+            if len(self.known) > most_known:
+                raise limits.TooLarge(f"one element of a result may rest on at most {limits.STEPS_PER_ELEMENT} steps")
             query, steps = stack[-1]
             try:
                 asked = next(steps) if answer is None else steps.send(answer)

@@ -29,8 +29,10 @@ def cached(ingredients: object, compile_: Callable[[], bytes]) -> bytes:
     """A damaged entry is compiled again, and a folder that cannot be written only costs time."""
     key = hashlib.sha256(repr(ingredients).encode()).hexdigest()
     path = folder() / f"{key}{SUFFIX}"
-    with contextlib.suppress(OSError):
-        stored = path.read_bytes()
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        # An entry is code that will run, so it counts only if no other user could have written it.
+        status = os.fstat(file.fileno())
+        stored = file.read() if status.st_uid == os.getuid() and not status.st_mode & 0o022 else b""
         if stored[:_CHECKSUM_BYTES] == _checksum(key, stored[_CHECKSUM_BYTES:]):
             return stored[_CHECKSUM_BYTES:]
     binary = compile_()

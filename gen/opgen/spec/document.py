@@ -6,13 +6,12 @@ from typing import Any
 from pydantic import ValidationError
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.events import CollectionEndEvent, CollectionStartEvent
 from ruamel.yaml.nodes import MappingNode, Node, SequenceNode
 
+from opgen import limits
 from opgen.errors import Place, Problem, SpecError, did_you_mean
 from opgen.spec.schema import ExampleEntry, SpecFile, TestBounds
-
-MAX_CHARACTERS = 200_000
-MAX_VALUES = 100_000
 
 _KEYS = (*SpecFile.model_fields, *ExampleEntry.model_fields, *TestBounds.model_fields)
 _EXPECTED = {
@@ -34,9 +33,10 @@ class Document:
     def __init__(self, text: str, file: str) -> None:
         self.file = file
         self.lines = text.split("\n")
-        if len(text) > MAX_CHARACTERS:
-            raise self._error(0, 0, f"a spec may hold at most {MAX_CHARACTERS} characters")
+        if len(text) > limits.CHARACTERS:
+            raise self._error(0, 0, f"a spec may hold at most {limits.CHARACTERS} characters")
         try:
+            self._check_depth(text)
             self.root: Node | None = YAML(typ="safe", pure=True).compose(text)
             if not isinstance(self.root, MappingNode):
                 raise self._error(0, 0, "a spec needs the keys `name`, `inputs`, `outputs` and `compute`")
@@ -95,10 +95,18 @@ class Document:
     def _error(self, line: int, column: int, message: str) -> SpecError:
         return SpecError([Problem(self._place(line, column), message)])
 
+    def _check_depth(self, text: str) -> None:
+        depth = 0
+        for event in YAML(typ="safe", pure=True).parse(text):
+            depth += isinstance(event, CollectionStartEvent) - isinstance(event, CollectionEndEvent)
+            if depth > limits.YAML_DEPTH:
+                mark = event.start_mark
+                raise self._error(mark.line, mark.column, f"YAML may be nested at most {limits.YAML_DEPTH} deep")
+
     def _inspect(self, root: Node) -> None:
         """Catches what loading would hide or choke on: repeated keys, split formulas, alias bombs."""
         pending = [root]
-        for _ in range(MAX_VALUES):
+        for _ in range(limits.YAML_VALUES):
             if not pending:
                 return
             node = pending.pop()
@@ -108,7 +116,7 @@ class Document:
                 if problems := list(self._key_problems(node)):
                     raise SpecError(problems)
                 pending += [part for pair in node.value for part in pair]
-        raise self._error(0, 0, f"a spec may hold at most {MAX_VALUES} values, counting each use of an alias")
+        raise self._error(0, 0, f"a spec may hold at most {limits.YAML_VALUES} values, counting each use of an alias")
 
     def _key_problems(self, mapping: MappingNode) -> Iterator[Problem]:
         seen: dict[str, int] = {}

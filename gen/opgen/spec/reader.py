@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
-from opgen import dtypes
+from opgen import dtypes, limits
 from opgen.errors import Place, Problem, SpecError, did_you_mean
 from opgen.spec import formulas, syntax
 from opgen.spec.document import Document
@@ -17,7 +17,8 @@ from opgen.spec.types import ELEMENTS, SCALARS, Declaration, read_declaration
 def read_file(path: Path) -> Spec:
     start = Place(str(path), 1, 1, "")
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(limits.CHARACTERS + 1)
     except UnicodeDecodeError:
         raise SpecError([Problem(start, "the file is not UTF-8 text; save it as UTF-8")]) from None
     except OSError as error:
@@ -43,6 +44,7 @@ class _Reader:
         data, document = self.data, self.document
         if fault := syntax.name_fault(data.name):
             self.report(document.value("name"), fault)
+        self.check_counts()
         self.read_parameters()
         outputs = tuple(self.read_outputs())
         self.check_type_variables(outputs)
@@ -69,6 +71,19 @@ class _Reader:
             value_bounds={name: (low, high) for name, (low, high) in data.tests.values.items()},
             surrogate_gradients=frozenset(data.tests.surrogate_gradients),
         )
+
+    def check_counts(self) -> None:
+        data, key = self.data, self.document.key
+        if len(data.inputs) + len(data.options) + len(data.outputs) > limits.PARAMETERS:
+            raise SpecError(
+                [Problem(key("inputs"), f"a spec may have at most {limits.PARAMETERS} arguments and outputs")]
+            )
+        choices = [
+            each for each in (*self.dtypes.values(), data.mode, data.index_base) if isinstance(each, list | tuple)
+        ]
+        if math.prod(map(len, choices)) > limits.VARIANTS:
+            message = f"dtypes, modes and index bases may make at most {limits.VARIANTS} variants"
+            raise SpecError([Problem(key("dtypes"), message)])
 
     def report(self, place: Place, message: str) -> None:
         self.problems.append(Problem(place, message))

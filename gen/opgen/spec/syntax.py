@@ -4,11 +4,9 @@ import ast
 import keyword
 import warnings
 
+from opgen import limits
 from opgen.errors import Place, Problem, SpecError
 from opgen.spec.model import Formula
-
-MAX_NODES = 5000
-MAX_DEPTH = 100
 
 
 def parse(text: str, line_starts: tuple[Place, ...]) -> Formula:
@@ -25,8 +23,8 @@ def parse(text: str, line_starts: tuple[Place, ...]) -> Formula:
     count = depth = 0
     while level := [child for node in level for child in ast.iter_child_nodes(node)]:
         count, depth = count + len(level), depth + 1
-    if count > MAX_NODES or depth > MAX_DEPTH:
-        limit = f"a formula may have {MAX_NODES} parts, nested {MAX_DEPTH} deep"
+    if count > limits.FORMULA_PARTS or depth > limits.FORMULA_DEPTH:
+        limit = f"a formula may have {limits.FORMULA_PARTS} parts, nested {limits.FORMULA_DEPTH} deep"
         raise SpecError([Problem(line_starts[0], f"this formula is too large: {limit}")])
     return Formula(tuple(tree.body), line_starts)
 

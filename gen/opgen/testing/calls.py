@@ -24,6 +24,7 @@ VIEWS: dict[str, Callable[[Array], Array]] = {
     "np.asfortranarray({})": lambda array: np.array(array, order="F"),
     "np.flip(np.flip({}).copy())": lambda array: np.flip(np.flip(array).copy()),
     "np.insert({}, 0, 0, -1)[..., 1:]": lambda array: np.insert(array, 0, 0, -1)[..., 1:],
+    "(lambda a: np.insert(a, 0, 0)[1:].reshape(a.shape))({})": lambda a: np.insert(a, 0, 0)[1:].reshape(a.shape),
 }
 _MOST_PRINTED = 400
 _MOST_ELEMENTS = 1_000_000

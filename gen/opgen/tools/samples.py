@@ -14,6 +14,7 @@ from opgen.gradient.derive import seed_name
 from opgen.graph.arguments import Layout, leaves_of
 from opgen.graph.interpreter import MISUSE, is_assertion, place_of
 from opgen.graph.node import shown
+from opgen.limits import TooLarge
 from opgen.program import tracing
 from opgen.spec.model import ArrayType, Literal, Parameter, ScalarType, Spec
 from opgen.tasks import Forward
@@ -200,6 +201,8 @@ def find_arguments(
             with tracing(spec, arguments) as graph:
                 Forward(differentiable_inputs(spec, arguments)).goal(graph)
             return arguments
+        except TooLarge as error:
+            raise SpecError([Problem(place_of(error) or spec.place, vars(error)["cause"])]) from error
         except MISUSE as error:
             failures.append(error)
             vars(error).update(arguments=arguments)
@@ -259,6 +262,8 @@ def check_formulas(spec: Spec) -> list[Case]:
         except Refused as refusal:
             refusals.append(str(refusal))
         except SpecError as error:
+            if isinstance(error.__cause__, TooLarge):
+                raise
             problems.setdefault(error.problems[0].place, error.problems[0])
     if not accepted and not problems:
         hint = "bound its sizes and scalars under `tests:`"

@@ -12,13 +12,14 @@ from rich.bar import Bar
 from rich.table import Column, Table
 from rich.text import Text
 
-from opgen import api, ops
+from opgen import api
 from opgen.errors import OpgenError
 from opgen.graph.arguments import Layout, leaves_of
 from opgen.graph.assumptions import peek
 from opgen.op import op_of
 from opgen.program import tracing
 from opgen.runtime.faults import deferred_checks, synchronize
+from opgen.spec import reader
 from opgen.spec.model import Spec
 from opgen.testing.calls import drawn
 from opgen.testing.devices import Host, map_arrays
@@ -29,6 +30,7 @@ from opgen.tools.timing import microseconds
 # Of the largest array. Caches hold the small ones.
 ELEMENTS = {"gpu": (2**14, 2**20, 2**23, 2**26), "host": (2**12, 2**16, 2**20)}
 PLOT_WIDTH = 20
+_COPY = "{name: copy, inputs: {x: T}, outputs: {y: T}, compute: y = x}"
 
 
 @dataclass(frozen=True)
@@ -56,8 +58,9 @@ def _timed(call: Callable[[], object]) -> float:
 
 
 def memory_rate(device: Host) -> float:
+    copy = api.function_of(reader.read_text(_COPY, "<copy>"))
     x = device.xp.ones(ELEMENTS[device.name][-1], "float32")
-    return 2 * x.nbytes / _timed(functools.partial(ops.eltwise, [x])) * 1e6  # type: ignore[no-any-return]
+    return 2 * x.nbytes / _timed(functools.partial(copy, x)) * 1e6  # type: ignore[no-any-return]
 
 
 def _largest(spec: Spec, arguments: dict[str, Any]) -> int:

@@ -132,6 +132,17 @@ def widened(values: Sequence[Any], positions: Collection[int]) -> list[Any]:
     return [map_leaves(widen, [value])[0] if at in positions else value for at, value in enumerate(listed(values))]
 
 
+def with_copies_to_save(op: Op, inputs: Sequence[Any]) -> list[Any]:
+    """Inputs that are about to be updated in place may be needed for the gradient."""
+    updated = {output.name for output in op.spec.outputs if output.in_place}
+    return [
+        map_leaves(lambda each: each.clone() if isinstance(each, Tensor) else each, [value])[0]
+        if name in updated
+        else value
+        for name, value in zip(op.names, listed(inputs), strict=True)
+    ]
+
+
 def delivered(op: Op, values: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
     """Copies fresh outputs into `out` and into inputs that are updated in place, as autograd needs to see it."""
     given = dict(zip(op.names + op.out_names, listed(op.with_outs(values)), strict=True))

@@ -15,7 +15,17 @@ from opgen.runtime.signature import Key, read
 from opgen.runtime.variant import Loaded, Variant
 from opgen.tasks import Forward, saved_name
 from opgen.torch import traced
-from opgen.torch.calls import AnyTask, Call, Derivative, delivered, listed, mismatched, needing_gradients, widened
+from opgen.torch.calls import (
+    AnyTask,
+    Call,
+    Derivative,
+    delivered,
+    listed,
+    mismatched,
+    needing_gradients,
+    widened,
+    with_copies_to_save,
+)
 from opgen.torch.tensors import has_memory
 
 _ABSENT = {type(None)}
@@ -108,7 +118,7 @@ def detour(op: Op, arrays: Sequence[Any]) -> Detour | None:
             step = _Step(op, Forward(needing_gradients(tensors, op), functional=True), op.out_names[:1])
         if is_fresh and values[-1] is None:
             return step.apply(values, key, data, arrays)[0][0]
-        results, loaded = step.read_and_apply((*values[:-1], None))
+        results, loaded = step.read_and_apply((*with_copies_to_save(op, values[:-1]), None))
         return op.packed(delivered(op, values, regrouped(iter(results), loaded.program.graph.outputs.values())))
 
     return run

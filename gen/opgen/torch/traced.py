@@ -34,6 +34,7 @@ from opgen.torch.calls import (
     mismatched,
     needing_gradients,
     widened,
+    with_copies_to_save,
 )
 from opgen.torch.tensors import DTYPES, dtype_name
 
@@ -194,7 +195,7 @@ def _forward_call(op: Op, values: Sequence[Any]) -> Call:
     if tensors and torch.amp.is_autocast_available(device_type := next(iter(tensors.values())).device.type):
         inputs = widened(inputs, mismatched(op, inputs)) if torch.is_autocast_enabled(device_type) else inputs
     wrt = needing_gradients(tensors, op) if torch.is_grad_enabled() else ()
-    return Call(op, Forward(wrt, functional=True), (), inputs)
+    return Call(op, Forward(wrt, functional=True), (), with_copies_to_save(op, inputs) if wrt else inputs)
 
 
 def call(op: Op, values: Sequence[Any]) -> list[Any]:

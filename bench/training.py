@@ -38,8 +38,10 @@ def races_of(
     bags = [inputs.bags(rows, count, length, spread) for _ in range(tables)]
     weight, dy, seeds = collection.weights[-1], inputs.normal(count, tables * width, dtype=dtype), itertools.count(1)
 
+    given = [at[:, None] for at, _ in bags] if length == 1 else bags
+
     def by_module() -> None:
-        collection(bags).backward(dy)
+        collection(given).backward(dy)
         collection.optimizer.step()
 
     def by_functions() -> None:

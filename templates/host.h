@@ -168,6 +168,14 @@ static inline void __threadfence_system() {}
 static inline int __popc(unsigned x) { return __builtin_popcount(x); }
 static inline int __ffs(unsigned x) { return __builtin_ffs(x); }
 
+static inline bool __syncthreads_or(bool own) {
+  static bool votes[2];
+  bool& vote = votes[host::block_barrier.generation % 2];
+  vote = own || (host::block_barrier.arrived && vote);
+  __syncthreads();
+  return vote;
+}
+
 template <class T> T __shfl_xor_sync(unsigned lanes, T own, int flip) {
   return T(host::exchange(lanes, own)[threadIdx.x % 32 ^ flip]);
 }

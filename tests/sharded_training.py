@@ -1,5 +1,6 @@
 """Trains one model on several numbers of ranks in turn, through checkpoints, and beside that in one process."""
 
+import contextlib
 import datetime
 import multiprocessing
 import os
@@ -39,7 +40,12 @@ class Model(nn.Module):
 
 
 def batch(phase, step, rank, device):
-    return random_bags(100 * phase + 10 * step + rank, 4 + rank, device)
+    bags = random_bags(100 * phase + 10 * step + rank, 4 + rank, device)
+    # In one step, the tables of one width have no entries on any rank.
+    return [
+        (at[:0], offsets * 0) if step == 1 and number % 2 else (at, offsets)
+        for number, (at, offsets) in enumerate(bags)
+    ]
 
 
 def train_on_rank(folder, device, counts, phase, rank):
@@ -68,6 +74,14 @@ def train_on_rank(folder, device, counts, phase, rank):
             del bags[1 if fault == "count" else len(bags) :]
         with pytest.raises(error, match=f"rank {counts[phase] - 1}.*{text}"), opgen.deferred_checks():
             model.tables(bags)
+
+    if counts[phase] > 1:
+        shared = [opgen.torch.EmbeddingBagCollection([(6, 1)]).state_dict()]
+        dist.broadcast_object_list(received := shared.copy(), 0)
+        with pytest.raises(RuntimeError, match="another rank's shard") if rank else contextlib.nullcontext():
+            opgen.torch.EmbeddingBagCollection([(6, 1)]).load_state_dict(received[0])
+        with pytest.raises(ValueError, match="disagree"):
+            opgen.torch.EmbeddingBagCollection([(6 + rank, 1)])([torch.tensor([[1]])])
 
     for step in range(STEPS):
         parallel(batch(phase, step, rank, device)).backward()

@@ -7,6 +7,7 @@ import io
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.distributed.checkpoint.state_dict import get_model_state_dict
 
 import opgen
 from helpers import run_python
@@ -57,7 +58,7 @@ def test_training_matches_pytorch_with_a_schedule_and_accumulation(device, name)
                 sum(loss_of(model(random_bags(step + bags, bags, device))) for bags in (3, 8)).backward()
             optimizer.step()
             schedule.step()
-    torch.testing.assert_close(collection.weights, [each.float() for each in tables], rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(collection.weights, tuple(each.float() for each in tables), rtol=1e-4, atol=1e-4)
 
 
 def test_two_dimensional_indices_and_sample_weights(device):
@@ -67,6 +68,21 @@ def test_two_dimensional_indices_and_sample_weights(device):
     a, b = collection.weights
     expected = torch.cat([a[first].sum(1), (b[second] * scales[..., None]).sum(1)], 1)
     torch.testing.assert_close(collection([first, (second, None, scales)]).relu_(), expected.relu())
+
+
+@pytest.mark.parametrize("length", [1, 3])
+def test_bags_of_one_length_train_as_those_with_offsets(device, length):
+    first = EmbeddingBagCollection(TABLES, ops.rowwise_adagrad, mode="mean", device=device)
+    second = copy.deepcopy(first)
+    for passes in (1, 2):
+        for bags in range(5, 5 + passes):
+            indices = [torch.randint(rows, (bags, length), device=device) for rows, _ in TABLES]
+            loss_of(first(indices)).backward()
+            loss_of(second([(at.view(-1), torch.arange(bags, device=device) * length) for at in indices])).backward()
+        first.optimizer.step(), second.optimizer.step()
+    torch.testing.assert_close(first.state_dict(), second.state_dict())
+    with pytest.raises(IndexError, match="table 2: indices"):
+        first([torch.full((2, length), 2, device=device)] * len(TABLES))
 
 
 def test_launches_do_not_grow_with_the_number_of_tables(monkeypatch):
@@ -111,7 +127,7 @@ def test_a_step_with_a_bad_index_changes_nothing(device, checks):
     bags = random_bags(0, 6, device)
     # Within the rows of the table that is stored after this one.
     bags[1][0][0] = TABLES[1][0]
-    with pytest.raises(IndexError, match=rf"indices\[\d+\] is {TABLES[1][0]}"), checks():
+    with pytest.raises(IndexError, match=r"indices\[\d+\] is 7, out of range for size 7"), checks():
         loss_of(collection(bags)).backward()
         collection.optimizer.step()
     assert_same_state(collection.state_dict(), twin.state_dict())
@@ -135,13 +151,57 @@ def test_loss_scaling_gives_the_unscaled_step_or_is_refused(device):
     collection = EmbeddingBagCollection(TABLES, ops.adagrad, device=device)
     twin, scaler = copy.deepcopy(collection), torch.amp.GradScaler(device)
     scaler.scale(loss_of(collection(random_bags(0, 6, device)))).backward()
-    with pytest.raises(RuntimeError, match="loss_scale"):
+    with pytest.raises(RuntimeError, match="scaler=scaler"):
         scaler.step(collection.optimizer)
-    collection.optimizer.step(loss_scale=scaler.get_scale())
-    (loss_of(collection(random_bags(1, 6, device))) * torch.inf).backward()
-    collection.optimizer.step(loss_scale=scaler.get_scale())
+    collection.optimizer.step(scaler=scaler)
+    scaler.update()
+    scaler.scale(loss_of(collection(random_bags(1, 6, device))) * 1e35).backward()
+    collection.optimizer.step(scaler=scaler)
+    scaler.update()
+    assert scaler.get_scale() == 2**15
     train(twin, [0], device)
     assert_same_state(collection.state_dict(), twin.state_dict())
+
+
+def test_freezing_a_model_freezes_its_tables():
+    model = torch.nn.Sequential(EmbeddingBagCollection(TABLES)).requires_grad_(False)
+    assert not model(random_bags(0, 6, "cpu")).requires_grad
+
+
+def test_loading_or_resetting_drops_waiting_gradients():
+    collection = EmbeddingBagCollection(TABLES, ops.lazy_adam)
+    stored = copy.deepcopy(get_model_state_dict(collection))
+    train(collection, [0], "cpu")
+    for restore in (lambda: collection.load_state_dict(stored), collection.reset_parameters):
+        (loss_of(collection(random_bags(0, 6, "cpu"))) * torch.nan).backward()
+        restore()
+        collection.optimizer.step()
+        assert collection.steps == 0 and all(each.isfinite().all() for each in collection.weights)
+
+
+def test_a_collection_may_start_on_the_meta_device_and_change_its_dtype(device):
+    collection = EmbeddingBagCollection(TABLES, ops.adagrad, device="meta").to_empty(device=device).half()
+    twin = EmbeddingBagCollection(TABLES, ops.adagrad, device=device, dtype=torch.float16)
+    collection.load_state_dict(twin.state_dict())
+    for each in (collection, twin):
+        train(each, range(2), device)
+    assert_same_state(collection.state_dict(), twin.state_dict())
+    with pytest.raises(TypeError, match="float64"):
+        collection.double()
+
+
+@pytest.mark.parametrize("change", ["g / V", "g / sum(g * g)", "where(arange(V)[:, None] == 0, 0, g)"])
+def test_an_optimizer_that_looks_beyond_its_row_is_refused(define, change):
+    text = "name: odd\ninputs:\n  w: T[V, D]\n  g: rows[V, D]\noutputs:\n  w: T[V, D]\ncompute: |\n  w -= "
+    with pytest.raises(TypeError, match="depends on other rows"):
+        EmbeddingBagCollection(TABLES, define(text + change))
+
+
+def test_export_is_refused_and_leaves_no_trace():
+    collection, bags = EmbeddingBagCollection(TABLES), random_bags(77, 6, "cpu")
+    with pytest.raises(RuntimeError, match="cannot be exported"):
+        torch.export.export(collection, (bags,))
+    assert type(collection(bags)) is torch.Tensor
 
 
 def test_sharded_training_on_two_and_then_three_ranks_equals_one_process(tmp_path):

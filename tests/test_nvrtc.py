@@ -5,8 +5,12 @@ import re
 import pytest
 
 from opgen import SetupError, ops
+from opgen.graph.arguments import Layout
 from opgen.op import op_of
+from opgen.program import generate
 from opgen.runtime import nvrtc
+from opgen.spec import reader
+from opgen.tasks import Forward
 from opgen.tools import package, samples
 
 CORE = ["eltwise", "embedding", "embedding_bag", "gather", "hard_sigmoid"]
@@ -44,3 +48,12 @@ def test_other_architectures_compile_without_warnings_or_spills(arch):
         report = nvrtc.resource_report(source, arch)
         assert "warning" not in report
         assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}
+
+
+def test_accumulators_of_mixed_sizes_fit_in_shared_memory():
+    lines = [f"  y{n} = scatter_reduce(x + {n}, at, 9) * scatter_reduce(x > {n}, at, 9, 'any')" for n in range(14)]
+    text = "name: many\ninputs:\n  x: int64[N]\n  at: index[N]\noutputs:\n  y: int64\ncompute: |\n"
+    text += "\n".join(lines) + "\n  y = " + " + ".join(f"y{n}" for n in range(14))
+    arguments = dict.fromkeys(["x", "at"], Layout("int64", (5000,)))
+    for kernel in generate(reader.read_text(text, "many.yaml"), Forward(), arguments).kernels:
+        assert nvrtc.compile_cubin(kernel.source, "sm_90")

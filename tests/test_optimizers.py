@@ -98,6 +98,16 @@ def test_a_half_table_keeps_updates_far_below_its_spacing(on, dtype, start):
     assert (weight == trained(1)).all() and (weight != trained(1000)).any()
 
 
+def test_a_seed_that_is_used_again_does_not_bias_an_element(on):
+    weight, total = on.put(np.full((1, 256), 1.5, np.float16)), 0
+    for step in range(400):
+        gradient = (1 + normal((1, 256), seed=step) / 10) * 2.0**-10 / 10
+        ops.sgd(weight, on.put([np.array([0]), gradient]), 1.0, 7)
+        total += gradient
+    # A fair coin that comes up one time in ten has this spread over 400 throws.
+    assert np.std((1.5 - wide(on.get(weight)) - total) / 2.0**-10) == pytest.approx(6, rel=0.2)
+
+
 def test_a_half_table_needs_a_seed():
     with pytest.raises(ValueError, match="needs a seed"):
         ops.sgd(np.ones((2, 2), np.float16), (np.array([0]), np.ones((1, 2))))

@@ -85,7 +85,8 @@ def test_calls_on_changing_shapes_leak_no_memory(on):
 def test_the_call_after_running_out_of_memory_works(on):
     row, many = on.put([np.ones((1, 2**18), np.float32), np.zeros(2**22, np.int64)])
     with pytest.raises(MemoryError):
-        ops.embedding(on.xp.broadcast_to(row[:, :1], (2, 2**38)), many)
+        # The host may promise terabytes that it does not have.
+        ops.embedding(row if on.name == "gpu" else np.broadcast_to(row[:, :1], (2, 2**38)), many)
     assert float(ops.embedding(row, many[:2]).sum()) == 2**19
 
 

@@ -220,3 +220,28 @@ def test_a_cuda_graph_captures_forward_and_backward(gpu):
     indices.random_(50)
     graph.replay()
     assert torch.equal(gradient, step())
+
+
+def test_gradients_without_plain_memory(device):
+    x = randn(8, device=device)
+    (plain,) = torch.autograd.grad(ops.silu(x), x, torch.ones_like(x))
+    assert not torch.autograd.grad(torch.sgn(ops.silu(x)).sum(), x)[0].any()
+    for dy in (torch._neg_view(-torch.ones_like(x)), torch.ones_like(x).to_sparse()):
+        assert torch.equal(torch.autograd.grad(ops.silu(x), x, dy)[0], plain)
+
+
+def test_a_tensor_without_memory_never_takes_a_warm_call(device):
+    x = torch.ones(8, device=device)
+    assert torch.equal(ops.silu(x), torch.func.functionalize(ops.silu)(x))
+    x.untyped_storage().resize_(0)
+    with pytest.raises(TypeError, match="with memory"):
+        ops.silu(x)
+
+
+@pytest.mark.parametrize("how", ["compiled", "under autograd"])
+def test_a_refused_update_changes_nothing(device, how):
+    weight = torch.ones(3, 2, device=device, requires_grad=how != "compiled").clone()
+    step = torch.compile(ops.sgd, backend="aot_eager") if how == "compiled" else ops.sgd
+    with pytest.raises(IndexError), opgen.deferred_checks():
+        step(weight, (torch.tensor([0, 7], device=device), torch.ones(2, 2, device=device)))
+    assert (weight == 1).all()

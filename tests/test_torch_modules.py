@@ -176,3 +176,10 @@ def test_a_pretrained_language_model_is_unchanged():
     after = logits_and_gradients()
     assert torch.equal(after[0], before[0])
     assert_close(after[1], before[1])
+
+
+def test_a_refused_call_renormalises_nothing(device):
+    module = opgen.torch.Embedding.from_pretrained(torch.full((4, 2), 9.0, device=device), max_norm=1)
+    with pytest.raises(IndexError), opgen.deferred_checks():
+        module(torch.tensor([0, 9], device=device))
+    assert (module.weight == 9).all()

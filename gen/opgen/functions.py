@@ -94,19 +94,9 @@ def _sigmoid(x: Any) -> Any:
     return np.exp(-np.logaddexp(0, -x))
 
 
-def _dither(dropped_bits: int, scale: float) -> Function:
-    """Rounds at random to a type with fewer bits. `scale` lines that type's subnormals up with float32's."""
-
-    def rounded(position: Any, seed: Any, x: Any) -> Any:
-        mixed = np.asarray(seed).astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-        at = np.asarray(position).astype(np.uint64)
-        noise = (at + (at >> 32) + (mixed >> 32)).astype(np.uint32) ^ mixed.astype(np.uint32)
-        for factor in (0x85EBCA6B, 0xC2B2AE35):
-            noise = (noise ^ noise >> 16) * np.uint32(factor)
-        bits = (np.asarray(x, np.float32) * np.float32(scale)).view(np.uint32) + (noise >> (32 - dropped_bits))
-        return np.where(np.isnan(x), x, (bits >> dropped_bits << dropped_bits).view(np.float32) / np.float64(scale))
-
-    return _row(3, "real", f"dither<{dropped_bits}>({{0}}, {{1}}, {{2}})", rounded, None, None, "g", exact=True)
+def _dither(dropped_bits: int) -> Function:
+    """Rounds at random. NumPy's form gives the mean."""
+    return _row(3, "real", f"dither<{dropped_bits}>({{0}}, {{1}}, {{2}})", lambda at, seed, x: x, None, None, "g")
 
 
 def _poison(valid: Any, x: Any) -> Any:
@@ -196,8 +186,8 @@ FUNCTIONS: dict[str, Function] = {
     "isinf": _row(1, "test", "fabs({0}) == infinity<f32>()", np.isinf, exact=True),
     "isfinite": _row(1, "test", "fabs({0}) < infinity<f32>()", np.isfinite, exact=True),
     # What `stochastic_round` is made of. They take a position and a seed, both int64, and a float32.
-    "_dither_float16": _dither(13, 2.0**-112),
-    "_dither_bfloat16": _dither(16, 1.0),
+    "_dither_float16": _dither(13),
+    "_dither_bfloat16": _dither(16),
     # Formulas cannot name these two. They replace results that rest on a failed check or on no
     # elements at all; neither kind has anything to pass a gradient to, so they need no mask.
     "_poison": _row(2, "select", "poison({0}, {1})", _poison, None, "g", exact=True),

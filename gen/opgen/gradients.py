@@ -8,9 +8,9 @@ from opgen.errors import did_you_mean
 from opgen.gradient.derive import seed_name
 from opgen.graph.arguments import regrouped
 from opgen.row_tasks import RowGradients, RowsOfEntries, distinct_names, update_prefix
+from opgen.runtime.keys import reading, without_sizes
 from opgen.runtime.libraries import library_of
 from opgen.runtime.routine import Routine, remembered
-from opgen.runtime.signature import read
 from opgen.spec.model import Spec
 from opgen.tasks import SCALE, Backward, into_name
 
@@ -29,6 +29,8 @@ class Rows(NamedTuple):
 
 
 def _names(given: Names) -> tuple[str, ...]:
+    if isinstance(given, bool):
+        raise TypeError("`wrt` and `sparse` take the names of inputs, such as ['weight']")
     return (given,) if isinstance(given, str) else tuple(given)
 
 
@@ -50,6 +52,7 @@ class BackwardFunction:
         self.defaults = {each.name: _REQUIRED if each.required else each.python_default for each in op.spec.parameters}
         self.takes_lists = any(declared.is_list for declared in op.spec.arrays.values())
         self.requests: dict[Hashable, tuple[Routine, tuple[str, ...]]] = {}
+        self.forms: dict[Hashable, tuple[Routine, tuple[str, ...]]] = {}
 
     def __call__(
         self,
@@ -60,6 +63,7 @@ class BackwardFunction:
         scale: float | None = None,
         sparse: Names = (),
         update: Mapping[str, Any] | None = None,
+        is_trusted: bool = False,
     ) -> dict[str, Any]:
         into, update = {} if into is None else into, {} if update is None else update
         try:
@@ -76,15 +80,14 @@ class BackwardFunction:
             optimizer, arguments = _optimizer_call(table, call)
             optimizers.append((table, optimizer))
             values += arguments
-        parts: list[Any] = []
-        data: list[Any] = []
-        arrays: list[Any] = []
-        read(values, parts, data, arrays)
-        key = tuple(parts)
-        request = (key, wrt, tuple(saved), tuple(into), *rows, *optimizers)
-        routine, given = self.requests.get(request) or remembered(
-            self.requests, request, self._routine(saved, wrt, into, tuple(rows), tuple(optimizers))
-        )
+        key, data, arrays = reading(values)
+        asked = (wrt, is_trusted, tuple(saved), tuple(into), *rows, *optimizers)
+        if not (found := self.requests.get((key, asked))):
+            if not (found := self.forms.get(form := (without_sizes(key), asked))):
+                found = self._routine(saved, wrt, into, tuple(rows), tuple(optimizers), is_trusted)
+                remembered(self.forms, form, found)
+            remembered(self.requests, (key, asked), found)
+        routine, given = found
         prepared = routine.find(values, key, data, arrays)
         results = prepared.run(data, arrays)
         if self.takes_lists:
@@ -122,13 +125,15 @@ class BackwardFunction:
         into: Iterable[str],
         sparse: tuple[str, ...],
         updates: tuple[tuple[str, Spec], ...],
+        is_trusted: bool,
     ) -> tuple[Routine, tuple[str, ...]]:
         """Also the inputs whose gradients it gives back."""
         wanted = self._wanted(saved, wrt, into=into, sparse=sparse, update=dict(updates))
         names = [*self._names(saved, into), *(name for table in sparse for name in distinct_names(table))]
         for table, optimizer in updates:
             names += [update_prefix(table) + e.name for e in optimizer.parameters if e.name != optimizer.rows_input]
-        task = RowGradients(Backward(wanted), sparse, updates) if sparse or updates else Backward(wanted)
+        base = Backward(wanted, is_trusted)
+        task = RowGradients(base, sparse, updates) if sparse or updates else base
         return self.op.routine(task, tuple(names)), tuple(name for name in wanted if name not in dict(updates))
 
     def _names(self, saved: Mapping[str, Any], into: Iterable[str]) -> tuple[str, ...]:

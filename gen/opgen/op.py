@@ -12,10 +12,10 @@ from opgen import dtypes
 from opgen.errors import did_you_mean
 from opgen.gradients import BackwardFunction
 from opgen.graph.arguments import Layout, Standin, members, regrouped
+from opgen.runtime.keys import Key, read, without_sizes
 from opgen.runtime.libraries import Detour, library_of
 from opgen.runtime.prepared import Prepared
 from opgen.runtime.routine import Routine, remembered
-from opgen.runtime.signature import Key, read, without_sizes
 from opgen.spec.model import Spec
 from opgen.tasks import Forward, Task, out_name, saved_name
 
@@ -114,7 +114,7 @@ class Op:
 
     def forward(self, values: Sequence[Any], wrt: tuple[str, ...] | None = None) -> tuple[Any, dict[str, Any]]:
         """The outputs, and by name all that `backward` needs for the gradients of `wrt`."""
-        saved = dict(zip(self.names, values, strict=False))
+        saved = {name: each.copy() if type(each) is list else each for name, each in zip(self.names, values)}  # noqa: B905
         routine = self.routine(Forward(self.default_wrt(saved) if wrt is None else wrt), self.out_names)
         values = self.with_outs(values)
         results, prepared = routine.run(values)

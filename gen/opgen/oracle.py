@@ -66,13 +66,14 @@ class Oracle:
         return self(node.args[0] if node.op == "cast" and dtypes.is_float(node.dtype) else node)
 
     def _evaluate(self, node: Node, args: list[Estimate]) -> Estimate:
-        if self.smooth and node.op.startswith("_dither"):
-            return args[-1]
         if self.smooth and node.op in FUNCTIONS:
             value = np.asarray(FUNCTIONS[node.op].numpy(*(arg.value for arg in args)))
             return _exact(value if dtypes.is_float(node.dtype) else value.astype(node.dtype))
         if self.smooth and node.op == "cast" and dtypes.is_float(node.dtype):
             return _exact(args[0].value.astype(np.float64))
+        if node.op.startswith("_dither_"):
+            value, error = args[-1]
+            return Estimate(value, error + _rounding(np.abs(value) + error, node.op.removeprefix("_dither_"), 1))
         if node.op in FUNCTIONS:
             return _function(node.op, node.dtype, args)
         if node.op == "input":

@@ -132,13 +132,16 @@ class Forward:
         results = []
         for output in graph.spec.outputs:
             _check_length(out_name(output.name), graph.outputs[output.name])
-            updates = output.in_place and not self.functional
             for leaf, node in members(output.name, graph.outputs[output.name]):
                 if _layout(out_name(leaf)) is not None:
                     _expect(out_name(leaf), node, [node.dtype])
                     results.append(Result(leaf, node, node.dtype, out_name(leaf)))
+                elif output.in_place and self.functional:
+                    # The caller copies this over the input, error or not.
+                    node = elementwise.where(Node.make("refused", (), (), "bool"), graph.input_leaves[leaf], node)
+                    results.append(Result(leaf, node, node.dtype, updates=True))
                 else:
-                    results.append(update_of(graph, leaf) if updates else Result(leaf, node, node.dtype))
+                    results.append(update_of(graph, leaf) if output.in_place else Result(leaf, node, node.dtype))
         read = read_by_backward(graph, self.wrt) if self.wrt else {}
         results += [Result(name, node, node.dtype) for name, node in read.items() if node.op not in ("input", "stored")]
         return Goal(results, _arriving_inputs(graph), frozenset(read))
@@ -194,9 +197,8 @@ class Backward:
         if current().leaves.get(SCALE) is not None:
             if not dtypes.is_float(dtype):
                 raise TypeError(f"the gradient of {leaf} is {dtype}, so it cannot be scaled")
-            gradient = elementwise.on_arrays(
-                "multiply", gradient, Expr.make("scalar", (), "float64", Source(SCALE, "value"))
-            )
+            scale = Expr.make("scalar", (), "float64", Source(SCALE, "value"))
+            gradient = gradient if gradient.constant == 0 else elementwise.on_arrays("multiply", gradient, scale)
         if (layout := _layout(into_name(leaf))) is None:
             return Result(leaf, gradient, dtype, is_gradient=True)
         _expect(into_name(leaf), gradient, [dtype, "float32" if dtype in dtypes.HALVES else dtype])

@@ -56,7 +56,8 @@ template <int DROPPED_BITS> DEVICE f32 dither(u64 position, u64 seed, f32 x) {
   const u64 mixed = seed * 0x9E3779B97F4A7C15ull;
   u32 noise = u32(position + (position >> 32) + (mixed >> 32)) ^ u32(mixed);
   noise = (noise ^ noise >> 16) * 0x85EBCA6Bu;
-  noise = (noise ^ noise >> 16) * 0xC2B2AE35u;
+  // With the value mixed in, a seed that is used again does not favour one direction for an element.
+  noise = (noise ^ noise >> 16 ^ bit_cast<u32>(x)) * 0xC2B2AE35u;
   // Lines the half type's subnormals up with float32's.
   constexpr f32 SCALE = DROPPED_BITS == 13 ? 0x1p-112f : 1.0f;
   const u32 bits = bit_cast<u32>(x * SCALE) + (noise >> (32 - DROPPED_BITS));

@@ -36,8 +36,13 @@ template <class Reached> DEVICE idx first_reached_by_warp(idx low, idx high, Rea
   return low;
 }
 
+// The latest answer of `segment_of`, from which it guesses the next.
+struct Trail { idx entry, segment; };
+
 // The last of `count` segments that starts at or before `entry`. Any offsets give one in range.
-template <class Start> DEVICE idx segment_of(idx entry, idx count, idx entries, Start start) {
-  const f32 share = minimum(maximum((f32(entry) + 0.5f) / f32(entries), 0.0f), 1.0f);
-  return first_reached_near(idx(share * f32(count)) + 1, 1, count, [&](idx s) { return start(s) > entry; }) - 1;
+template <class Start> DEVICE idx segment_of(idx entry, idx count, idx entries, Trail& trail, Start start) {
+  const f32 share = minimum(maximum((f32(entry - trail.entry) + 0.5f) / f32(entries), -1.0f), 1.0f);
+  const idx guess = trail.segment + idx(share * f32(count)) + 1;
+  trail = {entry, first_reached_near(guess, 1, count, [&](idx s) { return start(s) > entry; }) - 1};
+  return trail.segment;
 }

@@ -211,6 +211,10 @@ def take(x: Any, indices: Any, axis: Any = None) -> Node:
     return lookups.take(array(x), array(indices), _axis(axis, array(x).ndim))
 
 
+def checked_index(indices: Any, size: Any) -> Node:
+    return lookups.below(lookups.as_indices(array(indices)), lookups.as_indices(array(size), "a size"))
+
+
 def take_along_axis(x: Any, indices: Any, axis: Any = -1) -> Node:
     return lookups.take_along_axis(array(x), array(indices), _axis(axis, array(x).ndim))
 
@@ -278,7 +282,7 @@ BUILTINS: dict[str, Callable[..., Any]] = {
                 squeeze,
                 broadcast_to,
             ),
-            *(arange, concatenate, stack, roll, take, take_along_axis),
+            *(arange, concatenate, stack, roll, take, take_along_axis, checked_index),
             *(reduce, segment_reduce, scatter_reduce, segment_ids, fold),
         )
     },

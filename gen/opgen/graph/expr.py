@@ -195,17 +195,17 @@ def polynomial(summands: Terms) -> Expr:
     return parts[0] if parts else ZERO
 
 
-def _is_natural(expr: Expr) -> bool:
+def is_natural(expr: Expr) -> bool:
     """Whether `expr` is provably not negative."""
     if expr.op in ("size", "extent", "var", "bounded"):
         return True
     if expr.op in ("const", "product") and expr.attr < 0:
         return False
-    return expr.op in ("const", "product", "sum", "quotient") and all(map(_is_natural, expr.args))
+    return expr.op in ("const", "product", "sum", "quotient") and all(map(is_natural, expr.args))
 
 
 def _largest(expr: Expr) -> Expr:
-    """An upper bound, known on the host, of an expression that `_is_natural`."""
+    """An upper bound, known on the host, of an expression that `is_natural`."""
     if expr.on_host:
         return expr
     if expr.op in ("var", "bounded"):
@@ -217,7 +217,7 @@ def _largest(expr: Expr) -> Expr:
 
 
 def _is_below(value: Expr, limit: Expr) -> bool:
-    return _is_natural(value) and _is_natural(limit - 1 - _largest(value))
+    return is_natural(value) and is_natural(limit - 1 - _largest(value))
 
 
 def _divide_terms(dividend: Expr, divisor: Expr) -> tuple[Expr, Expr]:
@@ -245,11 +245,11 @@ def _quotient(dividend: Expr, divisor: Expr) -> Expr:
     if rest is ZERO or _is_below(rest, divisor):
         return whole
     # Kernels divide only what is not negative, so a rest that may be negative stays with the whole.
-    if whole is not ZERO and _is_natural(rest):
+    if whole is not ZERO and is_natural(rest):
         return whole + rest // divisor
-    if dividend.op == "quotient" and _is_natural(divisor):
+    if dividend.op == "quotient" and is_natural(divisor):
         return dividend.args[0] // (dividend.args[1] * divisor)
-    if divisor.op == "product" and _is_natural(divisor):
+    if divisor.op == "product" and is_natural(divisor):
         for factor in (*divisor.args, index(divisor.attr)):
             whole, rest = _divide_terms(dividend, factor)
             if factor not in (ONE, divisor) and whole is not ZERO and _is_below(rest, factor):
@@ -324,7 +324,7 @@ def apply(name: str, *operands: Expr) -> Expr:
         return operands[passed]
     if types[-1] == INDEX and name == "less" and _is_below(*operands):
         return TRUE
-    if types[-1] == INDEX and name == "greater_equal" and _is_natural(operands[0] - operands[1]):
+    if types[-1] == INDEX and name == "greater_equal" and is_natural(operands[0] - operands[1]):
         return TRUE
     return Expr.make(name, operands, result_dtype(name, types))
 

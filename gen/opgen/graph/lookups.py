@@ -76,6 +76,12 @@ def in_range(indices: Node, size: Expr, target: str) -> Node:
     return _check(indices, full(0, "int64"), cast(size, "int64"), "index", target)
 
 
+def below(indices: Node, sizes: Node) -> Node:
+    """`indices`, each checked against a size of its own. A bad one becomes -1."""
+    sizes = views.broadcast_to(on_arrays("maximum", sizes, 0), indices.shape)
+    return indices if indices.is_empty else where(_check(indices, full(0, "int64"), sizes, "index"), indices, -1)
+
+
 def valid_exponents(exponents: Node) -> Node:
     if exponents.is_empty or exponents.dtype[0] != "i":
         return ALWAYS

@@ -5,6 +5,7 @@
 | input | | `Input` |
 | fill | | the `Expr` that every element equals |
 | iota | | |
+| refused | | true while an error is pending |
 | a name in FUNCTIONS | operands, which broadcast | |
 | cast, stop, broadcast, reshape | x | |
 | stored | x | the output's name: x as the caller received it |

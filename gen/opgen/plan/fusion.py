@@ -5,29 +5,34 @@ reductions over the same groups, and every result of its shape. What it needs at
 goes through scratch memory.
 """
 
-from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 from opgen import dtypes
 from opgen.dtypes import INDEX
 from opgen.graph import expr
-from opgen.graph.assumptions import divides, holds
+from opgen.graph.assumptions import holds
 from opgen.graph.dag import walk
 from opgen.graph.expr import ONE, ZERO, Expr, all_of, conjuncts, variable
 from opgen.graph.node import REDUCING, Node
 from opgen.graph.reductions import counter_dtype
 from opgen.plan import rescaling
+from opgen.plan.frames import (
+    ACCUMULATOR_BYTES,
+    LONGEST_WHOLE_ROW,
+    Frame,
+    accumulator_bytes,
+    along_rows,
+    final_formulas_of,
+    formulas_of,
+    grouping,
+    needs_whole_rows,
+    pending_in,
+    row_width,
+)
 from opgen.plan.kernels import Accumulator, Kernel, Map, Rows, Runs, Segments, Sort, Store, Test
 from opgen.plan.lower import Lowering, reshaped
 from opgen.plan.memory import Buffer, Offsets, Storage, contiguous
-
-# Longer rows than this, when there are too few to fill the card, are split among blocks.
-LONGEST_WHOLE_ROW = 32768
-ENOUGH_ROWS = 96
-# Accumulators meet in shared memory, which holds this much for each thread.
-ACCUMULATOR_BYTES = 128
-# Those that move in the widest accesses come first.
-ROW_WIDTHS = (4, 8, 2, 1, 16, 32, *range(12, 32, 4), *range(3, 32))
 
 
 @dataclass(frozen=True)
@@ -38,84 +43,6 @@ class Target:
     storage: Storage
     adds: bool = False
     condition: Node | None = None  # the rows to write, which are those that scatters reach
-
-
-@dataclass
-class Frame:
-    """The iteration space of a kernel, with what has been put in it so far."""
-
-    anchor: Node | None
-    rows: Expr
-    columns: Expr
-    accumulators: dict[Node, Accumulator] = field(default_factory=dict)
-    stores: list[Store] = field(default_factory=list)
-    shifts: dict[Node, Expr] = field(default_factory=dict)  # for sums that follow a maximum
-    is_lazy: bool = False  # whether it stores only to the rows that its scatter reaches
-    finishing: dict[Node, Accumulator] = field(default_factory=dict)  # reductions along such a row
-
-    def __post_init__(self) -> None:
-        self.row, self.column = variable("row", self.rows), variable("column", self.columns)
-
-    def copy(self) -> "Frame":
-        return replace(self, accumulators=dict(self.accumulators), stores=list(self.stores), shifts=dict(self.shifts))
-
-    def position(self, node: Node) -> tuple[Expr, ...]:
-        return (self.row, self.column) if self.accumulators[node].per_column else (self.row,)
-
-    def total(self, node: Node) -> Expr:
-        if node in self.finishing:
-            return Expr.make("total", (self.row,), node.dtype, node)
-        total = Expr.make("total", self.position(node), node.dtype, node)
-        if (maximum := self.accumulators[node].follows) is None:
-            return total
-        shift = self.shifts[node]
-        (shift,) = expr.rewrite([shift], {each: self.total(each.attr) for each in _pending([shift])}, {})
-        return rescaling.restored(total, rescaling.reference(maximum, self.position(maximum)), shift)
-
-
-def accumulator_bytes(node: Node) -> int:
-    return 16 if node.mode.startswith("arg") else dtypes.itemsize(node.dtype)
-
-
-def _along_rows(node: Node) -> bool:
-    if node.op != "reduce" or node.shape[1] is not ONE:
-        return False
-    rows, columns, _ = node.args[0].shape
-    return holds((columns < LONGEST_WHOLE_ROW + 1) | (rows >= ENOUGH_ROWS))
-
-
-def _grouping(node: Node) -> Hashable:
-    """Equal for reductions that one kernel can do together."""
-    if node.op == "reduce":
-        return _along_rows(node), node.args[0].shape[:2]
-    if node.op == "segment":
-        return node.args[2], node.shape[0], node.args[0].shape[0]
-    return node.args[3:], node.attr.dims
-
-
-def _pending(formulas: Iterable[Expr]) -> list[Expr]:
-    return [each for each in walk(formulas, stop=lambda each: each.on_host) if each.op == "pending"]
-
-
-def _formulas(frame: Frame) -> list[Expr]:
-    parts = [part for each in frame.accumulators.values() for part in (each.value, each.mask)]
-    return parts + _final_formulas(frame)
-
-
-def _final_formulas(frame: Frame) -> list[Expr]:
-    parts = [part for each in frame.finishing.values() for part in (each.value, each.mask)]
-    return parts + [part for store in frame.stores for part in (store.value, store.condition)]
-
-
-def _needs_whole_rows(frame: Frame) -> bool:
-    return bool(frame.finishing) or not all(store.per_column for store in frame.stores)
-
-
-def _row_width(frame: Frame) -> int | None:
-    """A vector width at which the lanes of one warp span a row."""
-    wide = sum(accumulator_bytes(each.node) for each in frame.accumulators.values() if each.per_column)
-    widths = (width for width in ROW_WIDTHS if width * wide <= ACCUMULATOR_BYTES)
-    return next((w for w in widths if holds(frame.columns < 32 * w + 1) and divides(w, frame.columns)), None)
 
 
 def _without_needless_poison(value: Expr) -> Expr:
@@ -166,15 +93,15 @@ class Fusion:
         counts = self._scatters(targets[0])
         nodes = walk([target.node for target in targets], stop=lambda node: node.op == "scatter")
         scatters = [*(node for node in nodes if node.op == "scatter"), *counts]
-        if len(counts) != 1 or len(set(map(_grouping, scatters))) > 1:
+        if len(counts) != 1 or len(set(map(grouping, scatters))) > 1:
             return None
         anchor = min(scatters, key=lambda node: node.shape[1] is ONE)
         frame = Frame(anchor, anchor.shape[0], anchor.shape[1], is_lazy=True)
         if not all(self._add(frame, target) for target in targets):
             return None
-        if not all(self._is_fused(frame, each) for each in _pending(_final_formulas(frame))):
+        if not all(self._is_fused(frame, each) for each in pending_in(final_formulas_of(frame))):
             return None
-        return None if _needs_whole_rows(frame) and _row_width(frame) is None else frame
+        return None if needs_whole_rows(frame) and row_width(frame) is None else frame
 
     def copy(self, nodes: Iterable[Node]) -> None:
         """From here on, reads stored `nodes` from contiguous copies."""
@@ -211,9 +138,9 @@ class Fusion:
     def _anchored(self, target: Target) -> Frame | None:
         """A frame around the widest reduction that `target` reads at its own position, if there is one."""
         probe = self.lower.flat(target.node, variable("column", target.node.size))
-        candidates = [each.attr for each in _pending([probe]) if self._is_open(each.attr)]
+        candidates = [each.attr for each in pending_in([probe]) if self._is_open(each.attr)]
         for anchor in sorted(dict.fromkeys(candidates), key=lambda node: node.shape[1] is ONE):
-            frame = Frame(anchor, *(anchor.args[0].shape[:2] if _along_rows(anchor) else anchor.shape))
+            frame = Frame(anchor, *(anchor.args[0].shape[:2] if along_rows(anchor) else anchor.shape))
             if self._add(frame, target) and anchor in frame.accumulators:
                 return frame
         return None
@@ -224,12 +151,14 @@ class Fusion:
             return None
         if frame.anchor is None:
             return trial
-        shares_work = any(self._is_fused(trial, each) for each in _pending([trial.stores[-1].value]))
-        if not shares_work and not _along_rows(frame.anchor):
+        shares_work = any(self._is_fused(trial, each) for each in pending_in([trial.stores[-1].value]))
+        if not shares_work and not along_rows(frame.anchor):
             return None
         # It must not wait, by way of another kernel, for something that this one computes.
-        earlier = {each.attr for each in _pending(_formulas(frame))}
-        others = [e.attr for e in _pending(_formulas(trial)) if not self._is_fused(trial, e) and e.attr not in earlier]
+        earlier = {each.attr for each in pending_in(formulas_of(frame))}
+        others = [
+            e.attr for e in pending_in(formulas_of(trial)) if not self._is_fused(trial, e) and e.attr not in earlier
+        ]
         needed = walk(others, stop=lambda node: node in self.providers or node in self.lower.stored)
         if any(node in trial.accumulators for node in needed) or (not shares_work and any(map(self._is_open, others))):
             return None
@@ -264,7 +193,7 @@ class Fusion:
 
     def _fits(self, frame: Frame, pending: Expr) -> bool:
         node = pending.attr
-        if frame.anchor is None or node.op != frame.anchor.op or _grouping(node) != _grouping(frame.anchor):
+        if frame.anchor is None or node.op != frame.anchor.op or grouping(node) != grouping(frame.anchor):
             return False
         column = ZERO if node.shape[1] is ONE else frame.column
         return pending.args[:2] == (frame.row, column) and node.shape[1] in (ONE, frame.columns)
@@ -276,7 +205,7 @@ class Fusion:
 
     def _take_in(self, frame: Frame, formulas: list[Expr]) -> None:
         """Gives the frame an accumulator for each reduction in `formulas` that fits it."""
-        for pending in _pending(formulas):
+        for pending in pending_in(formulas):
             node = pending.attr
             is_along_row = node.op == "reduce" and node.args[0].shape == (frame.rows, frame.columns, ONE)
             if frame.is_lazy and is_along_row and node not in frame.finishing:
@@ -285,7 +214,7 @@ class Fusion:
                 frame.finishing[node] = Accumulator(node, value, mask, frame.column, False)
             if node in frame.accumulators or not self._is_open(node) or not self._fits(frame, pending):
                 continue
-            if _along_rows(node):
+            if along_rows(node):
                 value, mask = (self.lower(arg, (frame.row, frame.column, ZERO)) for arg in node.args)
                 self._take_in(frame, [value, mask])
                 accumulator = Accumulator(node, value, mask, frame.column, False)
@@ -307,7 +236,7 @@ class Fusion:
         entry = variable("entry", node.args[0].shape[0])
         own = [
             each
-            for each in _pending(formulas)
+            for each in pending_in(formulas)
             if each.attr.op == "segment_ids" and each.attr.args[0] is node.args[2] and each.args[0] is entry is not ZERO
         ]
         return self._replaced(formulas, dict.fromkeys(own, frame.row))
@@ -321,7 +250,7 @@ class Fusion:
         exponent, shift = exponential.args[0].args
         trial = frame.copy()
         self._take_in(trial, [shift])
-        needed = _pending([shift])
+        needed = pending_in([shift])
         fused = [trial.accumulators[each.attr] for each in needed if self._is_fused(trial, each)]
         maxima = [
             each.node
@@ -336,7 +265,7 @@ class Fusion:
             return accumulator
         relative = rescaling.relative_to(exponential, rescaling.reference(maxima[0], trial.position(maxima[0])))
         (value,) = self._replaced([value], {exponential: relative})
-        if any(self._fits(trial, each) for each in _pending([value, accumulator.mask])):
+        if any(self._fits(trial, each) for each in pending_in([value, accumulator.mask])):
             return accumulator
         frame.accumulators |= trial.accumulators
         frame.shifts |= trial.shifts | {node: shift}
@@ -344,8 +273,10 @@ class Fusion:
 
     def _emit(self, frame: Frame) -> None:
         anchor = frame.anchor
-        totals = {each: frame.total(each.attr) for each in _pending(_formulas(frame)) if self._is_fused(frame, each)}
-        kernel = (Map if anchor is None else Rows if _along_rows(anchor) else Kernel)(
+        totals = {
+            each: frame.total(each.attr) for each in pending_in(formulas_of(frame)) if self._is_fused(frame, each)
+        }
+        kernel = (Map if anchor is None else Rows if along_rows(anchor) else Kernel)(
             rows=frame.rows,
             columns=frame.columns,
             row=frame.row,
@@ -354,7 +285,7 @@ class Fusion:
             finishing=list(frame.finishing.values()),
             stores=frame.stores,
         )
-        if anchor is None or _along_rows(anchor):
+        if anchor is None or along_rows(anchor):
             kernel = kernel.rewritten(lambda formulas: self._replaced(formulas, totals))
         else:
             # Here a total exists only once its group is complete: the stores see it, the entries do not.
@@ -362,11 +293,11 @@ class Fusion:
             kernel = replace(final, accumulators=kernel.accumulators)
             kernel = self._runs(kernel, anchor) if anchor.op == "scatter" else self._segments(kernel, anchor)
         searches_once = anchor is None and all(
-            each.attr.size is frame.columns for each in _pending(kernel.formulas()) if each.attr.op == "segment_ids"
+            each.attr.size is frame.columns for each in pending_in(kernel.formulas()) if each.attr.op == "segment_ids"
         )
         kernel = kernel.rewritten(lambda formulas: self._resolved(formulas, searches_once))
         if frame.is_lazy and isinstance(kernel, Runs):
-            kernel = replace(kernel, is_lazy=True, row_width=_row_width(frame) if _needs_whole_rows(frame) else None)
+            kernel = replace(kernel, is_lazy=True, row_width=row_width(frame) if needs_whole_rows(frame) else None)
         self.kernels.append(kernel)
         for node in () if frame.is_lazy else frame.accumulators:
             self.providers.setdefault(node, (kernel, frame))
@@ -404,10 +335,12 @@ class Fusion:
 
         # Where the formulas need only an entry's segment, the sort carries that in place of the entry.
         payload, carried = entry, entry
-        for each in _pending(kernel.formulas()):
+        for each in pending_in(kernel.formulas()):
             if each.attr.op == "segment_ids" and each.args[0] is entry and payload is entry:
                 segment = Expr.make("var", (), INDEX, ("segment", each.attr.args[0].size))
-                twins = {e: segment for e in _pending(kernel.formulas()) if e.attr is each.attr and e.args[0] is entry}
+                twins = {
+                    e: segment for e in pending_in(kernel.formulas()) if e.attr is each.attr and e.args[0] is entry
+                }
                 trial = kernel.rewritten(lambda formulas, twins=twins: self._replaced(formulas, twins))  # type: ignore[misc]
                 if all(entry not in formula.variables for formula in trial.formulas()):
                     kernel, payload, carried = trial, each, segment
@@ -424,7 +357,7 @@ class Fusion:
 
     def _resolved(self, formulas: Sequence[Expr], searches_inline: bool) -> list[Expr]:
         """`formulas` with everything pending in them computed by earlier kernels, and loaded."""
-        needed = dict.fromkeys(each.attr for each in _pending(formulas))
+        needed = dict.fromkeys(each.attr for each in pending_in(formulas))
         self._store([node for node in needed if node.op in REDUCING or not searches_inline])
 
         def loaded(value: Expr) -> Expr:
@@ -461,7 +394,7 @@ class Fusion:
     def _provide(self, node: Node, also_wanted: Sequence[Node]) -> None:
         """Adds a kernel that accumulates `node`, and whichever of `also_wanted` come for free."""
         waiting = [Target(each, contiguous(Buffer("", each.dtype), each.shape)) for each in also_wanted]
-        waiting.sort(key=lambda t: (_grouping(t.node) != _grouping(node), t.node is not node))
+        waiting.sort(key=lambda t: (grouping(t.node) != grouping(node), t.node is not node))
         frame = self._next_frame(waiting)
         frame.stores.clear()
         self._emit(frame)

@@ -59,6 +59,8 @@ class Lowering:
             return self.stored[node].load(position, guard)
         if op == "fill":
             return node.attr  # type: ignore[no-any-return]
+        if op == "refused":
+            return Expr.make(op, (), "bool")
         if op == "iota":
             return expr.cast(position[0], node.dtype)
         if op in REDUCING:
@@ -71,12 +73,26 @@ class Lowering:
         operands = []
         for arg in args:
             operands.append((yield arg, _source_position(node, arg, position), guard))
+        if op == "floor_divide" and (quotient := _of_positions(*operands)) is not None:
+            return quotient
         if op in FUNCTIONS:
             return expr.apply(op, *operands)
         if op == "check":
             value, low, stop, given = operands
             return Expr.make(op, (value, low, stop, expr.ravel(position, node.shape), given, guard), "bool", node.attr)
         return expr.cast(operands[0], node.dtype)
+
+
+def _of_positions(dividend: Expr, divisor: Expr) -> Expr | None:
+    """A position or a segment's number over a size takes a multiplication, and not a 64-bit division."""
+    if not dividend.op == divisor.op == "cast" or dividend.dtype != "int64":
+        return None
+    (position,), (size,) = dividend.args, divisor.args
+    is_position = (
+        position.dtype == INDEX and not position.on_host and (position.op == "pending" or expr.is_natural(position))
+    )
+    is_size = size.op in ("size", "extent", "product") and size.on_host and expr.is_natural(size)
+    return expr.cast(position // size, "int64") if is_position and is_size else None
 
 
 def _broadcast(operand: Node, position: Position) -> Position:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from opgen.dtypes import INDEX
+from opgen.dtypes import INDEX, itemsize
 from opgen.graph.dag import walk
 from opgen.graph.expr import TRUE, ZERO, Expr, rewrite
 from opgen.graph.node import Node
@@ -43,6 +43,7 @@ class _Declared:
     name: str
     type: str
     is_vector: bool
+    alignment: int
     followers: list["_Declared"] = field(default_factory=list)  # sums that are relative to this maximum
 
     @property
@@ -107,7 +108,10 @@ class _Context:
             types = [each.value.dtype, *([node.dtype] if node.mode.startswith("arg") else [])]
             name = self.symbols.name(node, self.names.get(node, node.mode))
             declared[node] = _Declared(
-                name, f"{kind}<{', '.join(map(c_type, types))}>", each.per_column and self.has_lanes
+                name,
+                f"{kind}<{', '.join(map(c_type, types))}>",
+                each.per_column and self.has_lanes,
+                max(map(itemsize, types)),
             )
             if each.follows:
                 declared[each.follows].followers.append(declared[node])

@@ -162,6 +162,8 @@ class Hole:
             return f"quotient(idx({dividend}), {self.symbols.divisor(args[1])})"
         if op == "bounded":
             return f"idx({self.symbols.scalar(args[0], False)})" if args[0].on_host else self._known(args[0])
+        if op == "refused":
+            return f"is_pending({self.symbols.faults('gate')})"
         if op == "element":
             return f"{self._known(args[0])}[w]"
         if op in ("sum", "product"):
@@ -179,6 +181,8 @@ class Hole:
             kind = f"Pack<{c_type(each.dtype)}, VEC>" if each.op == "pack" else c_type(each.dtype)
             unused = "[[maybe_unused]] " if each.op == "check" and self.uses[each] == 0 else ""
             self.outer.lines.append(f"{unused}{kind} {name}{'[ITEMS]' * per_item}{'[VEC]' * per_lane};")
+            if each.op == "search":
+                self.outer.lines.append(f"Trail {self.symbols.name((each, 'trail'), 'trail')} = {{}};")
             checks += [f"all_true({name})"] * (each.op == "check" and self.may_give_up)
             places[each] = f"{name}{'[u]' * per_item}{'[w]' * per_lane}"
         with self._loop("item", "FOR(u, ITEMS)") if per_item else contextlib.nullcontext():
@@ -201,6 +205,7 @@ class Hole:
         if expr.op == "search":
             offsets = expr.attr
             sizes = ", ".join(map(self.text, (expr.args[0], offsets.segments, offsets.entries)))
+            sizes += f", {symbols.name((expr, 'trail'), 'trail')}"
             return f"{place} = segment_of({sizes}, [&](idx s) {{ return {start_function(symbols, offsets)}(s); }});"
         *operands, guard = expr.args
         texts = list(map(self.text, operands))

@@ -12,14 +12,17 @@ from opgen.graph.node import Check
 from opgen.runtime.base import FaultMemory, Runtime
 
 _checks: list[tuple[str, Check]] = []
+_first_numbers: dict[object, int] = {}
 _lock = threading.Lock()
 
 
 def register(op: str, checks: Sequence[Check]) -> int:
     """The number under which kernels report the first of `checks`."""
     with _lock:
-        _checks.extend((op, check) for check in checks)
-        return len(_checks) - len(checks)
+        if (key := (op, *checks)) not in _first_numbers:
+            _first_numbers[key] = len(_checks)
+            _checks.extend((op, check) for check in checks)
+        return _first_numbers[key]
 
 
 def _error(number: int, position: int, value: int, low: int, stop: int, given_bits: int) -> Exception:
@@ -137,10 +140,15 @@ def deferred_checks() -> Iterator[None]:
                 error.add_note(f"A deferred check had also failed: {pending}")
         raise
     else:
-        if not _is_capturing():
-            synchronize()
+        settle()
     finally:
         state.deferring -= 1
+
+
+def settle() -> None:
+    """`synchronize`, unless a graph is being captured."""
+    if not _is_capturing():
+        synchronize()
 
 
 def _is_capturing() -> bool:

@@ -11,10 +11,11 @@ from opgen.program import generate
 from opgen.row_tasks import RowGradients, update_prefix
 from opgen.runtime import signature as signatures
 from opgen.runtime.base import Runtime
+from opgen.runtime.keys import Key, reading, without_sizes
 from opgen.runtime.libraries import Library
 from opgen.runtime.overlap import Found, overlaps_itself
 from opgen.runtime.prepared import Prepared
-from opgen.runtime.signature import Key, Signature, read, without_sizes
+from opgen.runtime.signature import Signature
 from opgen.runtime.variant import Loaded, Variant
 from opgen.spec.model import Choice, Spec
 from opgen.tasks import Task, label_of
@@ -58,11 +59,8 @@ class Routine:
 
     def run(self, values: Sequence[Any]) -> tuple[Sequence[Any], Prepared]:
         """The results, in the order of the task's goal."""
-        key: list[Any] = []
-        data: list[Any] = []
-        arrays: list[Any] = []
-        read(values, key, data, arrays)
-        prepared = self.find(values, tuple(key), data, arrays)
+        key, data, arrays = reading(values)
+        prepared = self.find(values, key, data, arrays)
         return prepared.run(data, arrays), prepared
 
     def find(self, values: Sequence[Any], key: Key, data: list[Any], arrays: list[Any]) -> Prepared:

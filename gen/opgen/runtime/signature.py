@@ -1,7 +1,7 @@
-"""Reading a call's values: quickly into a key on every call, and with full checks on a new key."""
+"""The checks on a call's values, which each form of call needs once."""
 
 import numbers
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,64 +10,10 @@ import numpy as np
 from opgen.errors import did_you_mean
 from opgen.graph.arguments import Layout, leaves_of, members
 from opgen.runtime.base import Runtime
+from opgen.runtime.keys import Key, has_members, is_its_own_key
 from opgen.runtime.libraries import Library, library_of
 from opgen.spec.model import ArrayType, Choice, Parameter, ScalarType
 from opgen.tasks import SCALE, label_of
-
-Key = tuple[Any, ...]
-
-# What a value adds to the key: itself, only its type, its members, or what its library's reader gives.
-_ITSELF, _TYPE, _MEMBERS = object(), object(), object()
-
-
-_readers: dict[type, Any] = {}
-
-
-def _reader(kind: type) -> Any:
-    if kind not in _readers:
-        if library := library_of(kind):
-            _readers[kind] = library.read
-        elif issubclass(kind, Layout | numbers.Integral | str | np.bool_ | type(None)):
-            _readers[kind] = _ITSELF
-        else:
-            _readers[kind] = _MEMBERS if issubclass(kind, list | tuple) else _TYPE
-    return _readers[kind]
-
-
-def read(values: Iterable[Any], key: list[Any], data: list[Any], arrays: list[Any]) -> None:
-    """Gives each leaf one slot in `data`: an array's address, or else the value itself.
-
-    The key gets a pair for each leaf, its type and its details, and one for each list, its length and None.
-    """
-    for value in values:
-        kind = type(value)
-        try:
-            reader = _readers[kind]
-        except KeyError:
-            reader = _reader(kind)
-        if reader is _ITSELF:
-            key += kind, value
-        elif reader is _TYPE:
-            key += kind, None
-        elif reader is _MEMBERS:
-            key += len(value), None
-            read(value, key, data, arrays)
-            continue
-        else:
-            array, value, details = reader(value)
-            key += kind, details
-            arrays.append(array)
-        data.append(value)
-
-
-def without_sizes(key: Key) -> Hashable:
-    """What is left of a key without its integers and choices, and without the sizes of plain contiguous arrays."""
-    layouts = [
-        each if each[2] is not None or 0 in each[1] else (each[0], len(each[1]), each[3:])
-        for each in key[1::2]
-        if isinstance(each, tuple)
-    ]
-    return key[::2], *layouts
 
 
 @dataclass
@@ -127,7 +73,7 @@ def _scalar(label: str, element: str, value: Any) -> Any:
 
 def _choice(label: str, choice: Choice, value: Any) -> Any:
     # A float is not part of the key, so it could not tell one choice from another.
-    if _reader(type(value)) is _ITSELF and value in choice.values:
+    if is_its_own_key(value) and value in choice.values:
         return choice.values[choice.values.index(value)]
     hint = did_you_mean(value, map(str, choice.values)) if isinstance(value, str) else ""
     raise ValueError(f"{label} must be one of {', '.join(map(repr, choice.values))}, not {value!r}{hint}")
@@ -150,13 +96,15 @@ def check(parameters: Mapping[str, Parameter], named: Mapping[str, Any], arrays:
     signature = Signature()
     for name, value in named.items():
         parameter = parameters.get(name)
-        is_list = _reader(type(value)) is _MEMBERS
+        is_list = has_members(value)
         if parameter is not None:
             is_omitted = value is None and not parameter.required and parameter.python_default is None
             if not is_omitted and is_list != getattr(parameter.type, "is_list", False):
                 expected = (
                     "a list" if not is_list else "an array" if isinstance(parameter.type, ArrayType) else "one value"
                 )
+                if getattr(parameter.type, "is_rows", False):
+                    expected = "`opgen.Rows`, or a pair of indices and their values"
                 raise TypeError(f"{name} must be {expected}, not {_kind_of(value)}")
         checked = []
         for leaf, member in members(name, list(value) if is_list else value):

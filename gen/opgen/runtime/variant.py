@@ -9,6 +9,7 @@ import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from opgen.graph.assumptions import assuming
 from opgen.graph.evaluate import evaluator
 from opgen.graph.expr import Expr, ceil_div, index
 from opgen.plan.memory import Buffer
@@ -39,9 +40,13 @@ def _picker(slots: Sequence[int]) -> Picker:
 class Variant:
     def __init__(self, program: Program) -> None:
         self.program = program
-        self.first_check = faults.register(program.graph.spec.name, program.plan.checks)
         guards = program.assumptions.guards
         self.guards, self.outcomes = evaluator(*guards), list(guards.values())
+        # Expressions may be made only under generation's lock.
+        with assuming(program.assumptions):
+            self.first_check = index(faults.register(program.graph.spec.name, program.plan.checks))
+            blocks = (ceil_div(each, _SCRATCH_ALIGNMENT) for each in program.plan.scratch.values())
+            self.scratch_spans = [each * _SCRATCH_ALIGNMENT for each in blocks]
 
     def serves(self, leaves: Mapping[str, Any]) -> bool:
         return self.guards(leaves) == self.outcomes
@@ -71,9 +76,7 @@ class Loaded:
         self.sizes: dict[Expr, int] = {}
         self.allocators = [(library.allocator(like, each.dtype), self._sizes(each.node.shape)) for each in fresh]
         self.scratch_allocator = library.allocator(like, "uint8")
-        self.scratch_spans = self._sizes(
-            [ceil_div(each, _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT for each in program.plan.scratch.values()]
-        )
+        self.scratch_spans = self._sizes(variant.scratch_spans)
         members = [member for kernel in program.kernels for member in kernel.members]
         # Formulas in float scalars, which are worked out anew on every call.
         self.derived = {
@@ -129,7 +132,7 @@ class Loaded:
                 pack=struct.Struct("".join(each.code for each in changing)).pack,
                 pick=_picker(list(map(self._slot, changing))),
                 codes=codes,
-                pick_sizes=self._sizes([e if isinstance(e, Expr) else index(self.variant.first_check) for e in sizes]),
+                pick_sizes=self._sizes([e if isinstance(e, Expr) else self.variant.first_check for e in sizes]),
                 is_check=launch.entry == "check",
             )
 

@@ -17,7 +17,7 @@ CALLABLES = (
     *(name for name in FUNCTIONS if not name.startswith("_")),
     *METHODS,
     *("arange", "concatenate", "stack", "roll", "broadcast_to", "moveaxis", "expand_dims", "squeeze"),
-    *("take", "take_along_axis", "segment_reduce", "scatter_reduce", "segment_ids"),
+    *("take", "take_along_axis", "checked_index", "segment_reduce", "scatter_reduce", "segment_ids"),
     *("fold", "len", "stop_gradient", "stochastic_round", "reduce"),
 )
 CONSTANTS = {"pi": math.pi, "inf": math.inf, "nan": math.nan} | {name: name for name in dtypes.ALL}

@@ -1,6 +1,7 @@
 """What a spec says, once it is read."""
 
 import ast
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import EllipsisType
@@ -102,7 +103,7 @@ class Spec:
     value_bounds: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     surrogate_gradients: frozenset[str] = frozenset()
 
-    @property
+    @functools.cached_property
     def arrays(self) -> dict[str, ArrayType]:
         return {each.name: each.type for each in self.parameters if isinstance(each.type, ArrayType)}
 

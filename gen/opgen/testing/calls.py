@@ -111,8 +111,8 @@ def _limits(graph: Graph) -> dict[str, int]:
             )
     offsets = dict(limits)
     for node in nodes:
-        if node.op == "check" and node.attr.kind == "index":
-            note(node.args[0], int(Oracle({})(node.args[2]).value))
+        if node.op == "check" and node.attr.kind == "index" and node.args[2].op == "fill":
+            note(node.args[0], int(Oracle({})(node.args[2]).value.max()))
     return limits | offsets
 
 

@@ -30,6 +30,7 @@ from opgen.tools.timing import microseconds
 # Of the largest array. Caches hold the small ones.
 ELEMENTS = {"gpu": (2**14, 2**20, 2**23, 2**26), "host": (2**12, 2**16, 2**20)}
 PLOT_WIDTH = 20
+SEGMENT_LENGTH = 16
 _COPY = "{name: copy, inputs: {x: T}, outputs: {y: T}, compute: y = x}"
 
 
@@ -73,17 +74,21 @@ def _grown(spec: Spec, settings: Sequence[str], plain: dict[str, Any], factor: f
     fixed = {each.partition("=")[0] for each in settings if "=" in each}
     later_dims = {dim for each in spec.arrays.values() for dim in (each.dims or ())[1:]}
     grown: dict[str, str] = {}
+    length = 1
     for name, declared in spec.arrays.items():
         layout = plain[name][-1] if declared.is_list and plain[name] else plain[name]
         first = declared.dims[0] if declared.dims else ...
-        if layout is None or not layout.shape or name in fixed or declared.is_rows or isinstance(first, int):
+        if layout is None or not layout.shape or name in fixed or isinstance(first, int):
             continue
-        length = math.ceil(layout.shape[0] * factor)
-        if first is ...:
+        # Offsets come after the entries that they cut up.
+        length = math.ceil(length / SEGMENT_LENGTH if declared.element == "offsets" else layout.shape[0] * factor)
+        if declared.is_rows:
+            grown[name] = str(length)
+        elif first is ...:
             has_own_axes = len(layout.shape) >= len(declared.dims or (...,))
             grown |= {name: ",".join(map(str, (length, *layout.shape[1:]))) + ","} if has_own_axes else {}
         elif first not in fixed | later_dims | spec.size_bounds.keys():
-            grown[str(first)] = str(length)
+            length = int(grown.setdefault(str(first), str(length)))
     return arguments_for(spec, [*(f"{name}={value}" for name, value in grown.items()), *settings])
 
 

@@ -94,7 +94,7 @@ class _Draw:
         self.common = tuple(next(self.pool) if axis < 2 else rng.choice((2, 3)) for axis in range(self.rank))[::-1]
         self.named |= case.fixed
         for name, shape in case.fixed.items():
-            self.adopt(spec.arrays[name].dims if name in spec.arrays else (), shape)
+            self.adopt(spec.arrays[name].dims if name in spec.arrays and name != spec.rows_input else (), shape)
         self.length = 3 if not self.strays else rng.randint(1, 4)
 
     def adopt(self, dims: Any, shape: tuple[int, ...]) -> None:
@@ -116,7 +116,7 @@ class _Draw:
         if name in optional_names(self.spec) and name not in self.case.given:
             return None
         if isinstance(declared, ArrayType) and declared.is_rows:
-            count, (_, *others) = next(self.pool), declared.dims or ()
+            (count, *_), (_, *others) = self.case.fixed.get(name) or [next(self.pool)], declared.dims or ()
             sizes = (dim if isinstance(dim, int) else self.size(dim) for dim in others)
             return [Layout("int64", (count,)), Layout("float32", (count, *sizes))]
         make = self.array if isinstance(declared, ArrayType) else self.scalar

@@ -40,7 +40,8 @@ def arguments_for(spec: Spec, settings: Sequence[str]) -> dict[str, Any]:
     allowed = {**spec.dtypes, **spec.choices}
     for name, value in given.items():
         if name not in known:
-            raise OpgenError(f"{spec.name} has no dtype, size or argument `{name}`{did_you_mean(name, known)}")
+            hint = did_you_mean(name, known) or f"; it has {', '.join(sorted(known))}"
+            raise OpgenError(f"{spec.name} has no dtype, size or argument `{name}`{hint}")
         if name in allowed and value not in allowed[name]:
             raise OpgenError(f"{name} must be one of {', '.join(map(str, allowed[name]))}")
         numbers = value if isinstance(value, tuple) and name in spec.arrays else [value]

@@ -10,8 +10,8 @@ from torch.autograd import forward_ad
 
 from opgen.graph.arguments import regrouped
 from opgen.op import Op
+from opgen.runtime.keys import Key, reading
 from opgen.runtime.libraries import Detour
-from opgen.runtime.signature import Key, read
 from opgen.runtime.variant import Loaded, Variant
 from opgen.tasks import Forward, saved_name
 from opgen.torch import traced
@@ -27,9 +27,6 @@ from opgen.torch.calls import (
     with_copies_to_save,
 )
 from opgen.torch.tensors import has_memory
-
-_ABSENT = {type(None)}
-_PLAIN_OR_ABSENT = {type(None), Tensor}
 
 
 def _is_watched() -> bool:
@@ -57,13 +54,6 @@ class _Step:
         derivative = self.derivatives.get(prepared.loaded.variant) or self.derivative(prepared.loaded, values)
         return _apply((derivative, prepared, values, data, arrays), *arrays), prepared.loaded
 
-    def read_and_apply(self, values: Sequence[Any]) -> tuple[Any, Loaded]:
-        key: list[Any] = []
-        data: list[Any] = []
-        arrays: list[Any] = []
-        read(values, key, data, arrays)
-        return self.apply(values, tuple(key), data, arrays)
-
 
 class OpgenFunction(torch.autograd.Function):
     @staticmethod
@@ -76,17 +66,18 @@ class OpgenFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         derivative: Derivative = ctx.derivative
-        kinds = set(map(type, gradients))
-        if kinds == _ABSENT:
+        given = [each for each in gradients if each is not None]
+        if not given:
             return (None,) * (1 + len(derivative.wanted))
-        values = derivative.values(ctx, gradients)
         found: Sequence[Tensor]
-        if _is_watched() or not kinds <= _PLAIN_OR_ABSENT:
+        if _is_watched() or not all(map(has_memory, given)):
+            values = derivative.values(ctx, [each if each is None else each.to_dense() for each in gradients])
             found = traced.run(Call(derivative.op, derivative.task, derivative.names, values))
         elif is_grad_enabled():
-            found = _Step(derivative.op, derivative.task, derivative.names).read_and_apply(values)[0]
+            step = _Step(derivative.op, derivative.task, derivative.names)
+            found = step.apply(values := derivative.values(ctx, gradients), *reading(values))[0]
         else:
-            found = derivative.routine.run(values)[0]
+            found = derivative.routine.run(derivative.values(ctx, gradients))[0]
         return None, *derivative.per_tensor(found)
 
 
@@ -118,7 +109,8 @@ def detour(op: Op, arrays: Sequence[Any]) -> Detour | None:
             step = _Step(op, Forward(needing_gradients(tensors, op), functional=True), op.out_names[:1])
         if is_fresh and values[-1] is None:
             return step.apply(values, key, data, arrays)[0][0]
-        results, loaded = step.read_and_apply((*with_copies_to_save(op, values[:-1]), None))
+        inputs = *with_copies_to_save(op, values[:-1]), None
+        results, loaded = step.apply(inputs, *reading(inputs))
         return op.packed(delivered(op, values, regrouped(iter(results), loaded.program.graph.outputs.values())))
 
     return run

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from opgen.ops import embedding, embedding_bag
+from opgen.runtime import faults
 from opgen.torch.sparse import with_sparse_gradient
 
 M = TypeVar("M", bound=nn.Module)
@@ -20,6 +21,8 @@ def _look_up(module: nn.Embedding | nn.EmbeddingBag, op: Callable[..., Tensor], 
         # A bad index must be refused before the table changes, and must never reach PyTorch's kernel.
         with torch.no_grad():
             op(weight[:, :1], **arguments)
+            if not torch.compiler.is_compiling() and faults.state.deferring:
+                faults.settle()
             rows = arguments["indices"].long().clamp(0, len(weight) - 1)
             torch.embedding_renorm_(weight.detach(), rows.contiguous(), module.max_norm, module.norm_type)
     if module.sparse and weight.requires_grad and torch.is_grad_enabled():

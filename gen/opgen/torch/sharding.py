@@ -20,6 +20,9 @@ class Sharding:
         self.group = group or dist.group.WORLD
         self.rank, self.ranks = dist.get_rank(group), dist.get_world_size(group)
 
+    def __deepcopy__(self, memo: object) -> "Sharding":
+        return self
+
     def own_rows(self, rows: int) -> range:
         """As `torch.chunk` cuts them, which is what a `DTensor` expects."""
         share = -(-rows // self.ranks)
@@ -70,5 +73,10 @@ class Sharding:
         return total
 
 
-def own_part(stored: Tensor, rows: range) -> Tensor:
-    return stored.to_local() if isinstance(stored, DTensor) else stored[rows.start : rows.stop]
+def own_part(stored: Tensor, rows: range, sharding: Sharding | None) -> Tensor | None:
+    """None for a shard of another rank, as `torch.save` on one rank leaves it."""
+    if not isinstance(stored, DTensor):
+        return stored[rows.start : rows.stop]
+    mesh = stored.device_mesh
+    place = (sharding.ranks, [sharding.rank]) if sharding else (1, [0])
+    return stored.to_local() if (mesh.size(), list(mesh.get_coordinate() or ())) == place else None

@@ -15,33 +15,15 @@ from opgen.ops import embedding_bag
 from opgen.runtime.faults import synchronize
 from opgen.spec.model import Spec
 from opgen.torch.batches import Batch
+from opgen.torch.row_optimizers import state_shapes
 from opgen.torch.tensors import DTYPES
 
-_table_bags = api.load(Path(__file__).with_name("table_bags.yaml"))
+_table_bags = op_of(api.load(Path(__file__).with_name("table_bags.yaml")))
 
 
-def state_shapes(optimizer: Spec, rows: int, width: int) -> dict[str, tuple[int, ...]]:
-    """The table, and then each array that the optimizer keeps for its rows."""
-    table_dims = optimizer.arrays[optimizer.rows_input].dims if optimizer.rows_input else None
-    shapes: dict[str, tuple[int, ...]] = {}
-    for output in optimizer.outputs:
-        dims = optimizer.arrays[output.name].dims if output.in_place else None
-        if (
-            not table_dims
-            or len(table_dims) != 2
-            or not dims
-            or dims[0] != table_dims[0]
-            or not (shapes or dims == table_dims)
-        ):
-            raise TypeError(
-                f"{optimizer.name} is no optimizer for a collection: it needs an input `rows[V, D]`, and as outputs "
-                "the table and then its state, each updated in place and with V rows"
-            )
-        sizes = dict(zip(table_dims, (rows, width), strict=True))
-        if unknown := [dim for dim in dims if dim not in sizes and not isinstance(dim, int)]:
-            raise TypeError(f"{optimizer.name}: nothing tells the size {unknown[0]} of {output.name}")
-        shapes[output.name] = tuple(dim if isinstance(dim, int) else sizes[dim] for dim in dims)
-    return shapes
+def keeping_dtype(change: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    sample = change(tensor.new_empty(0))
+    return change(tensor) if sample.dtype is tensor.dtype else tensor.to(sample.device)
 
 
 class Stack:
@@ -52,19 +34,21 @@ class Stack:
         width: int,
         optimizer: Spec,
         like: Tensor,
-        **options: Any,
+        mode: str,
+        is_sharded: bool,
     ) -> None:
         """`sizes` and `held` are by table: how many rows it has, and which of them are here."""
-        self.tables, self.sizes, self.held, self.width, self.options = list(sizes), sizes, held, width, options
+        self.tables, self.sizes, self.held, self.width = list(sizes), sizes, held, width
+        self.mode, self.is_sharded = mode, is_sharded
         *starts, rows = itertools.accumulate((len(held[each]) for each in sizes), initial=0)
         self.starts = dict(zip(sizes, starts, strict=True))
         # Entries that belong to other shards read row 0, so there must be one.
         (self.table_name, shape), *state = state_shapes(optimizer, max(rows, 1), width).items()
         self.arrays = {self.table_name: like.new_zeros(shape)}
-        for name, shape in state:
-            self.arrays[name] = like.new_zeros(shape, dtype=DTYPES.get(optimizer.arrays[name].element, like.dtype))
-        lines = [(sizes[each], held[each].start, held[each].stop, self.starts[each]) for each in sizes]
-        self.layout = torch.tensor(lines, device=like.device)
+        self.fixed_dtypes = {name: DTYPES.get(optimizer.arrays[name].element) for name, _ in state}
+        self.arrays |= {name: like.new_zeros(shape, dtype=self.fixed_dtypes[name]) for name, shape in state}
+        self.lines = [(sizes[each], held[each].start, held[each].stop, self.starts[each]) for each in sizes]
+        self.layout = torch.tensor(self.lines, device=like.device)
 
     @property
     def weight(self) -> Tensor:
@@ -74,33 +58,26 @@ class Stack:
         return {name: each.narrow(0, self.starts[table], len(self.held[table])) for name, each in self.arrays.items()}
 
     def convert(self, change: Callable[[Tensor], Tensor]) -> None:
-        """Only the table changes its dtype."""
-        weight = change(self.weight)
-        self.arrays = {
-            name: weight if name == self.table_name else e.to(weight.device) for name, e in self.arrays.items()
-        }
-        self.layout = self.layout.to(weight.device)
+        for name, array in self.arrays.items():
+            self.arrays[name] = keeping_dtype(change, array) if self.fixed_dtypes.get(name) else change(array)
+        self.layout = torch.tensor(self.lines, device=self.weight.device)
 
-    def _arguments(self, batch: Batch, like: Tensor) -> dict[str, Any]:
+    def _values(self, weight: Any, batch: Batch, like: Tensor) -> tuple[Any, ...]:
+        """The arguments of `table_bags`, in order."""
         repeats = len(batch.counts) // len(self.tables)
-        return {
-            "indices": batch.indices,
-            "offsets": batch.offsets,
-            "first_entries": batch.first_entries,
-            "tables": self.layout if repeats == 1 else self.layout.repeat(repeats, 1),
-            "like": like,
-            "per_sample_weights": batch.weights,
-            **self.options,
-        }
+        tables = self.layout if repeats == 1 else self.layout.repeat(repeats, 1)
+        offsets, first_entries, weights, length = batch.arguments
+        return weight, batch.indices, tables, like, offsets, first_entries, weights, self.mode, length, self.is_sharded
 
     def pooled(self, batch: Batch, like: Tensor) -> Tensor:
         """Bags by tables by width, in the dtype of `like`."""
-        return _table_bags(self.weight, **self._arguments(batch, like))  # type: ignore[no-any-return]
+        return _table_bags.call(*self._values(self.weight, batch, like), None)  # type: ignore[no-any-return]
 
     def update(self, batch: Batch, dy: Tensor, like: Tensor, scale: float | None, step: Callable[..., Any]) -> None:
-        saved = {"weight": standin(self.weight), **self._arguments(batch, like)}
+        """The batch is a copy that `pooled` has checked, and while an error from that is pending nothing is written."""
+        saved = dict(zip(_table_bags.names, self._values(standin(self.weight), batch, like), strict=True))
         update = {"weight": functools.partial(step, **self.arrays)}
-        op_of(_table_bags).backward(saved, dy, ("weight",), None, scale, (), update)
+        _table_bags.backward(saved, dy, ("weight",), scale=scale, update=update, is_trusted=True)
 
     def explain(self, batch: Batch) -> None:
         """Raises the error that the first bad table of `batch` gives on its own."""
@@ -110,7 +87,7 @@ class Stack:
                 embedding_bag(self.weight[:1, :1].expand(self.sizes[table], 1), indices, offsets)
                 synchronize()
             except (IndexError, ValueError) as error:
-                rank = f"rank {line // len(self.tables)}, " * self.options["sharded"]
+                rank = f"rank {line // len(self.tables)}, " * self.is_sharded
                 raise type(error)(f"{rank}table {table}: {str(error).partition(': ')[2]}") from None
 
 

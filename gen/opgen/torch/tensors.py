@@ -24,9 +24,20 @@ def dtype_name(tensor: torch.Tensor) -> str:
 
 def has_memory(tensor: torch.Tensor) -> bool:
     """Whether kernels can read the tensor as it is. Subclasses and wrappers go through the dispatcher."""
-    is_dense = tensor.layout is torch.strided and not tensor.is_nested and torch._C._has_storage(tensor)
-    is_lazy = tensor.is_meta or tensor.is_neg() or torch._is_functional_tensor(tensor)
-    return type(tensor) in _PLAIN and is_dense and not is_lazy
+    return _read(tensor)[2] is not None
+
+
+def _read(tensor: torch.Tensor) -> tuple[Any, int, Hashable]:
+    if type(tensor) not in _PLAIN:
+        return tensor, 0, None
+    try:
+        address, shape, strides = tensor.data_ptr(), tensor.shape, None if tensor.is_contiguous() else tensor.stride()
+    except RuntimeError:
+        return tensor, 0, None
+    # Meta, functional and zero tensors have no address, and nor has one whose storage was freed.
+    if tensor.is_neg() or (not address and (tensor.numel() or tensor.is_meta or torch._is_functional_tensor(tensor))):
+        return tensor, 0, None
+    return tensor, address, (tensor.dtype, shape, strides, address & 15, tensor.device, tensor.requires_grad)
 
 
 def _contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -39,22 +50,12 @@ def _contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 class PyTorch(Library):
     reserves_memory_for_graphs = True
 
-    def read(self, array: torch.Tensor) -> tuple[Any, int, Hashable]:
-        if type(array) not in _PLAIN:
-            return array, 0, None
-        try:
-            address, strides = array.data_ptr(), None if array.is_contiguous() else array.stride()
-        except RuntimeError:
-            return array, 0, None
-        if array.is_neg():
-            return array, 0, None
-        return array, address, (array.dtype, array.shape, strides, address & 15, array.device, array.requires_grad)
+    read = staticmethod(_read)  # type: ignore[assignment]
 
     def layout(self, array: torch.Tensor) -> Layout:
         if not has_memory(array) or array.device.type not in ("cpu", "cuda"):
-            raise TypeError(
-                f"must be a dense CPU or CUDA tensor, not a {type(array).__name__} ({array.layout}, {array.device})"
-            )
+            given = f"{type(array).__name__} ({array.layout}, {array.device})"
+            raise TypeError(f"must be a dense CPU or CUDA tensor with memory, not a {given}")
         return make_layout(dtype_name(array), array.shape, array.stride(), array.data_ptr())
 
     def dtype(self, array: torch.Tensor) -> str:
@@ -64,7 +65,11 @@ class PyTorch(Library):
         return cuda_runtime(array.get_device()) if array.is_cuda else host_runtime()
 
     def allocator(self, like: torch.Tensor, dtype: str) -> Allocator:
+        if like.is_cuda and torch.cuda.device_count() > 1:
+            element, device = DTYPES[dtype], like.device
+            return lambda shape: functools.partial(torch.empty, shape, dtype=element, device=device)
         # What PyTorch's own compiler allocates with: the same allocator as `torch.empty`, at half the cost.
+        # It takes no device.
         new = _empty_strided_cuda if like.is_cuda else _empty_strided_cpu
         return lambda shape: functools.partial(new, shape, _contiguous_strides(shape), DTYPES[dtype])
 

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 from opgen.graph.assumptions import divides, smallest
 from opgen.graph.expr import Expr, ceil_div
 from opgen.plan import vectors
-from opgen.plan.fusion import ACCUMULATOR_BYTES, accumulator_bytes
+from opgen.plan.frames import ACCUMULATOR_BYTES, accumulator_bytes
 from opgen.plan.kernels import Grouped
 from opgen.plan.patterns.step import THREADS, WARP, Workspace
 

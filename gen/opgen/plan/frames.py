@@ -1,0 +1,99 @@
+"""A kernel in the making, and what decides whether reductions can share one."""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field, replace
+
+from opgen import dtypes
+from opgen.graph import expr
+from opgen.graph.assumptions import divides, holds
+from opgen.graph.dag import walk
+from opgen.graph.expr import ONE, Expr, variable
+from opgen.graph.node import Node
+from opgen.plan import rescaling
+from opgen.plan.kernels import Accumulator, Store
+
+# Longer rows than this, when there are too few to fill the card, are split among blocks.
+LONGEST_WHOLE_ROW = 32768
+ENOUGH_ROWS = 96
+# Accumulators meet in shared memory, which holds this much for each thread.
+ACCUMULATOR_BYTES = 128
+# Those that move in the widest accesses come first.
+ROW_WIDTHS = (4, 8, 2, 1, 16, 32, *range(12, 32, 4), *range(3, 32))
+
+
+@dataclass
+class Frame:
+    """The iteration space of a kernel, with what has been put in it so far."""
+
+    anchor: Node | None
+    rows: Expr
+    columns: Expr
+    accumulators: dict[Node, Accumulator] = field(default_factory=dict)
+    stores: list[Store] = field(default_factory=list)
+    shifts: dict[Node, Expr] = field(default_factory=dict)  # for sums that follow a maximum
+    is_lazy: bool = False  # whether it stores only to the rows that its scatter reaches
+    finishing: dict[Node, Accumulator] = field(default_factory=dict)  # reductions along such a row
+
+    def __post_init__(self) -> None:
+        self.row, self.column = variable("row", self.rows), variable("column", self.columns)
+
+    def copy(self) -> "Frame":
+        return replace(self, accumulators=dict(self.accumulators), stores=list(self.stores), shifts=dict(self.shifts))
+
+    def position(self, node: Node) -> tuple[Expr, ...]:
+        return (self.row, self.column) if self.accumulators[node].per_column else (self.row,)
+
+    def total(self, node: Node) -> Expr:
+        if node in self.finishing:
+            return Expr.make("total", (self.row,), node.dtype, node)
+        total = Expr.make("total", self.position(node), node.dtype, node)
+        if (maximum := self.accumulators[node].follows) is None:
+            return total
+        shift = self.shifts[node]
+        (shift,) = expr.rewrite([shift], {each: self.total(each.attr) for each in pending_in([shift])}, {})
+        return rescaling.restored(total, rescaling.reference(maximum, self.position(maximum)), shift)
+
+
+def accumulator_bytes(node: Node) -> int:
+    return 16 if node.mode.startswith("arg") else dtypes.itemsize(node.dtype)
+
+
+def along_rows(node: Node) -> bool:
+    if node.op != "reduce" or node.shape[1] is not ONE:
+        return False
+    rows, columns, _ = node.args[0].shape
+    return holds((columns < LONGEST_WHOLE_ROW + 1) | (rows >= ENOUGH_ROWS))
+
+
+def grouping(node: Node) -> Hashable:
+    """Equal for reductions that one kernel can do together."""
+    if node.op == "reduce":
+        return along_rows(node), node.args[0].shape[:2]
+    if node.op == "segment":
+        return node.args[2], node.shape[0], node.args[0].shape[0]
+    return node.args[3:], node.attr.dims
+
+
+def pending_in(formulas: Iterable[Expr]) -> list[Expr]:
+    return [each for each in walk(formulas, stop=lambda each: each.on_host) if each.op == "pending"]
+
+
+def formulas_of(frame: Frame) -> list[Expr]:
+    parts = [part for each in frame.accumulators.values() for part in (each.value, each.mask)]
+    return parts + final_formulas_of(frame)
+
+
+def final_formulas_of(frame: Frame) -> list[Expr]:
+    parts = [part for each in frame.finishing.values() for part in (each.value, each.mask)]
+    return parts + [part for store in frame.stores for part in (store.value, store.condition)]
+
+
+def needs_whole_rows(frame: Frame) -> bool:
+    return bool(frame.finishing) or not all(store.per_column for store in frame.stores)
+
+
+def row_width(frame: Frame) -> int | None:
+    """A vector width at which the lanes of one warp span a row."""
+    wide = sum(accumulator_bytes(each.node) for each in frame.accumulators.values() if each.per_column)
+    widths = (width for width in ROW_WIDTHS if width * wide <= ACCUMULATOR_BYTES)
+    return next((w for w in widths if holds(frame.columns < 32 * w + 1) and divides(w, frame.columns)), None)

@@ -44,6 +44,8 @@ def test_every_dtype_mode_and_base_compiles(name):
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_100"])
 def test_other_architectures_compile_without_warnings_or_spills(arch):
+    if arch not in nvrtc.architectures():
+        pytest.skip("this NVRTC is older than that architecture")
     for source in sources("embedding_bag", half_case) | sources("hard_sigmoid", half_case):
         report = nvrtc.resource_report(source, arch)
         assert "warning" not in report

@@ -12,6 +12,9 @@ import pytest
 
 from helpers import ROOT
 from opgen import SpecError, api, resources
+from opgen.graph.assumptions import peek
+from opgen.graph.dag import walk
+from opgen.program import tracing
 from opgen.spec import reader
 from opgen.testing import compare
 from opgen.testing.calls import VIEWS, NoValidValues, filled
@@ -21,6 +24,7 @@ FIRST = int(os.environ.get("OPGEN_FIRST_SEED", "0"))
 FAMILIES, DRAWS = int(os.environ.get("OPGEN_FAMILIES", "12")), int(os.environ.get("OPGEN_DRAWS", "3"))
 PATHS = [*resources.bundled_specs().values(), *sorted((ROOT / "examples/specs").glob("*.yaml"))]
 SIZES = [0, 1, 2, 3, 4, 5, 8, 12, 17, 32, 33, 64, 100, 130, 256, 1000, 5000, 20000]
+USUAL_ELEMENTS = 20000  # larger families get fewer draws
 SPREADS = [
     lambda values, rng: values,
     lambda values, rng: np.sort(values),
@@ -30,7 +34,7 @@ SPREADS = [
 
 
 def family(seed):
-    """A spec and its case, with sizes that they accept."""
+    """A spec and its case, sizes that they accept, and how many calls to draw."""
     rng = random.Random(seed)
     specs = [reader.read_file(path) for path in rng.sample(PATHS, 2)]
     # Indices make for more kinds of kernel, so such ops come up more often.
@@ -40,19 +44,21 @@ def family(seed):
         sizes = rng.choices(SIZES, k=4)
         try:
             layouts = samples.find_arguments(spec, case, sizes, seed)
-            if filled(spec, layouts, np.random.default_rng(0), False).size < 200_000:
-                return spec, case, sizes
+            filled(spec, layouts, np.random.default_rng(0), False)
+            with tracing(spec, layouts) as graph:
+                elements = max(peek(node.size) for node in walk(graph.output_leaves.values()))
+            return spec, case, sizes, min(DRAWS, 1 + DRAWS * USUAL_ELEMENTS // (1 + elements))
         except (samples.Refused, SpecError, NoValidValues):
             continue
 
 
 @pytest.mark.parametrize("seed", range(FIRST, FIRST + FAMILIES))
 def test_a_family_of_calls_matches_the_oracle(on, seed, record_property):
-    spec, case, sizes = family(seed)
+    spec, case, sizes, draws = family(seed)
     op, choose, rng = api.function_of(spec), random.Random(seed).choice, np.random.default_rng(seed)
     views = {name: choose(["{}", choose(list(VIEWS))]) for name in spec.arrays}
     index_dtype, calls = choose(["int64", "int32", "uint32", "uint64"]), 0
-    for draw in range(DRAWS):
+    for draw in range(draws):
         varied = [size + 8 * int(rng.integers(size // 24 + 1)) * bool(draw) for size in sizes]
         try:
             call = filled(spec, samples.find_arguments(spec, case, varied, seed), rng, special_values=draw % 5 == 4)

@@ -1,5 +1,7 @@
 """A bad spec gets a file, a line and a cause."""
 
+import re
+
 import pytest
 
 import opgen
@@ -105,3 +107,17 @@ def test_another_encoding_is_named_as_the_cause(tmp_path):
 def test_an_alias_bomb_is_refused(spec_file):
     layers = "".join(f"k{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 12))
     assert "at most" in problems_of(spec_file(f"k0: &a0 [x]\n{layers}"))[0].message
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (f"```yaml\n{GOOD}```\n", "Markdown fence"),
+        (GOOD.replace("name: ", "name:\xa0"), "non-breaking space"),
+        (re.sub("name: .*", "name:", GOOD), "`name` has no value"),
+    ],
+    ids=["fence", "nbsp", "empty"],
+)
+def test_text_pasted_from_elsewhere_is_named_as_the_cause(spec_file, text, cause):
+    (problem,) = problems_of(spec_file(text))
+    assert cause in problem.message and problem.place.line == 1

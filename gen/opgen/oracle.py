@@ -222,7 +222,9 @@ def _grouped(node: Node, values: Estimate, mask: Estimate, groups: Array, in_dou
 
     mode, dtype = node.mode.removeprefix("arg"), node.args[0].dtype
     ufunc = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}[mode]
-    value = combined(ufunc, x, identity(mode, dtype))
+    # Added up one by one in float64, a long sum would be further off than a float64 kernel may be.
+    is_long_sum = mode == "sum" and dtype == "float64"
+    value = combined(ufunc, x.astype(np.longdouble) if is_long_sum else x, identity(mode, dtype)).astype(x.dtype)
     if mode == "sum":
         magnitude = combined(np.add, np.abs(x.astype(np.float64)), 0)
         error = combined(np.add, x_error, 0) + _rounding(magnitude, dtype, SUM_ULPS)

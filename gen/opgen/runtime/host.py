@@ -71,7 +71,8 @@ class HostRuntime(Runtime):
                     [*command, "-x", "c++", "-", "-o", str(library)],
                     input=text,
                     capture_output=True,
-                    text=True,
+                    encoding="utf-8",
+                    errors="replace",
                 )
                 if done.returncode:
                     raise CompileError(f"{command[0]} refused a generated kernel:\n{done.stderr[:4000]}")

@@ -1,5 +1,6 @@
 """YAML text as checked data, with the place of every key and value."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -133,6 +134,11 @@ class Document:
         line, column = (mark.line, mark.column) if mark else (0, 0)
         if "\t" in self._place(line, column).text:
             return self._error(line, column, "YAML does not allow a tab here; use spaces")
+        if self._place(line, column).text.startswith("```"):
+            return self._error(line, column, "this line is a Markdown fence, not YAML; delete it")
+        for number, text in enumerate(self.lines[: line + 1]):
+            if found := re.match(r"[ \w-]*:?(\xa0)", text):
+                return self._error(number, found.start(1), "this is a non-breaking space; YAML needs a plain one")
         message = " ".join(filter(None, (error.context, error.problem)))
         if "mapping values are not allowed" in message:
             message += "; check the indentation, and quote a value that holds `: `"
@@ -151,6 +157,8 @@ class Document:
                 yield Problem(self.key(*path), f"unknown key `{name}`{did_you_mean(name, _KEYS)}")
             elif each["type"] == "missing":
                 yield Problem(self.key(*path), f"the key `{path[-1]}` is missing")
+            elif each["input"] is None:
+                yield Problem(self.key(*path), f"`{self._find(path)[0].value}` has no value")
             elif (place := self.value(*path)) not in reported:
                 reported.add(place)
                 cause = f" takes {_EXPECTED[section]}" if section in _EXPECTED else f": {each['msg'].lower()}"

@@ -43,6 +43,7 @@ class Case:
     name: str
     races: Callable[[bool], Iterable[Race]]  # takes whether the peers will be timed
     targets: Mapping[str, float] = field(default_factory=dict)  # microseconds by race
+    compiles: bool = False
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
@@ -155,4 +156,6 @@ def case(
 ) -> Case:
     """Passes that come with targets are also timed on CuPy arrays."""
     targets = passes if isinstance(passes, Mapping) else {}
-    return Case(group, name, functools.partial(races_of, make, list(passes), compiles, bool(targets)), targets)
+    return Case(
+        group, name, functools.partial(races_of, make, list(passes), compiles, bool(targets)), targets, compiles
+    )

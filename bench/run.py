@@ -14,6 +14,7 @@ import os
 import queue
 import re
 import sys
+import time
 import traceback
 import warnings
 import zlib
@@ -43,6 +44,7 @@ SUITES = {
     "dense-sweep": dense.sweep,
     "training": training.fixed,
 }
+WIPING_SECONDS = 0.3
 Earlier = dict[tuple[str, str, str], Result]
 
 
@@ -89,13 +91,20 @@ def work(cases: Sequence[Case | None], options: Any, earlier: Earlier, barrier: 
                 found.put(f"{case.name if case else ''}: {traceback.format_exc(-3)}")
             barrier.wait()
             if case and races:
+                # The driver wipes freed memory in the background, which would slow the first loops.
+                time.sleep(WIPING_SECONDS * ON_GPU)
                 with card:
                     yield case, races
-                    races.clear()
-                    free_memory()
             barrier.wait()
+            races.clear()
+            free_memory()
 
-    results = [timed(case, race, earlier, options.seconds) for case, races in in_turns(cases, True) for race in races]
+    results = []
+    for case, races in in_turns(cases, True):
+        try:
+            results += [timed(case, race, earlier, options.seconds) for race in races]
+        except torch.OutOfMemoryError:
+            found.put(f"{case.name}: out of memory; use fewer workers")
     # Last of all, since a process that has been profiled launches more slowly.
     gaps = {each.key: each for each in results if options.profile and ON_GPU and each.needs_work}
     slow = [case if case and any(key[:2] == (case.group, case.name) for key in gaps) else None for case in cases]
@@ -111,7 +120,8 @@ def run(cases: Sequence[Case], options: Any, earlier: Earlier) -> tuple[list[Res
     """The results, and what went wrong."""
     context, count = multiprocessing.get_context("fork"), min(options.workers, len(cases))
     shared = context.Barrier(count), context.Lock(), context.Queue()
-    padded = [*cases, *[None] * (-len(cases) % count)]
+    # A round lasts as long as its slowest case, so those that compile share theirs.
+    padded = [*sorted(cases, key=lambda case: case.compiles), *[None] * (-len(cases) % count)]
     workers = [context.Process(target=work, args=(padded[at::count], options, earlier, *shared)) for at in range(count)]
     for worker in workers:
         worker.start()

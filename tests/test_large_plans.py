@@ -8,6 +8,7 @@ from helpers import assert_close, normal, wide
 from opgen import resources
 from opgen.op import op_of
 from opgen.plan import column_sums, planner
+from opgen.testing import check_op
 
 
 def fresh(name):
@@ -58,3 +59,9 @@ def test_few_long_rows_are_spread_over_blocks(on, define, length):
     total, best = on(op, x)
     assert_close(total, np.exp(wide(x) - x.max(1, keepdims=True)).sum(1))
     assert best.tolist() == x.argmax(1).tolist()
+
+
+@pytest.mark.parametrize("name", ["softmax_bag", "layer_norm", "rowwise_adagrad"])
+def test_ops_with_64_bit_addresses(on, monkeypatch, name):
+    monkeypatch.setattr(planner, "NARROW_LIMIT", 0)
+    assert check_op(resources.SPECS / f"{name}.yaml", device=on.name).calls

@@ -66,7 +66,9 @@ def generate(spec: Spec, task: Task, arguments: Arguments, overlaps: Overlaps | 
         for result in goal.results:
             node = result.node
             if result.given is None:
-                storage = memory.contiguous(memory.Buffer(buffer_name(result), result.dtype), node.shape)
+                storage = memory.contiguous(
+                    memory.Buffer(buffer_name(result), result.dtype, is_result=True), node.shape
+                )
             else:
                 storage = memory.given(result.given, layouts[result.given], node.shape)
                 # With the same symbols for strides, the planner can see that addresses coincide.

@@ -133,6 +133,30 @@ template <class T, int N> struct Pack {
   }
 
   DEVICE void store(T* to) const { *reinterpret_cast<Words*>(to) = words; }
+
+  // For a table's rows: in the cache they give way to the indices, each line of which is read many times.
+  DEVICE void look_up(const T* from, bool wanted = true) {
+#if __CUDA_ARCH__ >= 800
+    if constexpr (BYTES == 16 && sizeof(Word) == 4) {
+      load(from, false);
+      if (wanted)
+        asm volatile("ld.global.L1::evict_first.v4.u32 { %0, %1, %2, %3 }, [%4];"
+                     : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3]) : "l"(from));
+    } else
+#endif
+      load(from, wanted);
+  }
+
+  // For a result, which should not push out of the cache what this call still reads.
+  DEVICE void stream(T* to) const {
+#ifdef __CUDA_ARCH__
+    if constexpr (BYTES == 16 && sizeof(Word) == 4) {
+      asm volatile("st.global.cs.v4.u32 [%0], { %1, %2, %3, %4 };"
+                   :: "l"(to), "r"(words.at[0]), "r"(words.at[1]), "r"(words.at[2]), "r"(words.at[3]) : "memory");
+    } else
+#endif
+      store(to);
+  }
 };
 
 // Adds to memory with one rounding, and leaves it untouched when there is nothing to add.
@@ -153,7 +177,9 @@ template <class T, class Term> DEVICE void add_into(T* to, Term term) {
 // Division of a number below 2^31 by one that the host has prepared.
 struct Divisor { u32 multiplier, shift; };
 DEVICE i32 quotient(i32 x, Divisor by) { return i32(u64(u32(x)) * by.multiplier >> by.shift); }
-DEVICE i64 quotient(i64 x, i64 by) { return i64(u64(x) / u64(by)); }
+// The same below 2^63.
+struct WideDivisor { u64 multiplier, shift; };
+DEVICE i64 quotient(i64 x, WideDivisor by) { return i64(__umul64hi(u64(x) << 1, by.multiplier) >> u32(by.shift)); }
 
 template <class T> DEVICE T maximum(T a, T b) { return a >= b || a != a ? a : b; }
 template <class T> DEVICE T minimum(T a, T b) { return a <= b || a != a ? a : b; }

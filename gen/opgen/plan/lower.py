@@ -73,7 +73,7 @@ class Lowering:
         operands = []
         for arg in args:
             operands.append((yield arg, _source_position(node, arg, position), guard))
-        if op == "floor_divide" and (quotient := _of_positions(*operands)) is not None:
+        if op == "floor_divide" and _is_position(args[0]) and (quotient := _of_position(*operands)) is not None:
             return quotient
         if op in FUNCTIONS:
             return expr.apply(op, *operands)
@@ -83,16 +83,17 @@ class Lowering:
         return expr.cast(operands[0], node.dtype)
 
 
-def _of_positions(dividend: Expr, divisor: Expr) -> Expr | None:
-    """A position or a segment's number over a size takes a multiplication, and not a 64-bit division."""
-    if not dividend.op == divisor.op == "cast" or dividend.dtype != "int64":
+def _is_position(node: Node) -> bool:
+    return _is_position(node.args[0]) if node.op in ("reshape", "broadcast") else node.op in ("iota", "segment_ids")
+
+
+def _of_position(dividend: Expr, divisor: Expr) -> Expr | None:
+    """A position over a size takes a multiplication, and not a 64-bit division."""
+    if not dividend.op == divisor.op == "cast":
         return None
     (position,), (size,) = dividend.args, divisor.args
-    is_position = (
-        position.dtype == INDEX and not position.on_host and (position.op == "pending" or expr.is_natural(position))
-    )
     is_size = size.op in ("size", "extent", "product") and size.on_host and expr.is_natural(size)
-    return expr.cast(position // size, "int64") if is_position and is_size else None
+    return expr.cast(position // size, "int64") if is_size else None
 
 
 def _broadcast(operand: Node, position: Position) -> Position:

@@ -29,6 +29,7 @@ class Buffer(NamedTuple):
     name: str
     dtype: str
     alignment: int = 16
+    is_result: bool = False  # a new array, which no kernel of the call reads
 
 
 class Offsets(NamedTuple):

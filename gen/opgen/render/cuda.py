@@ -1,5 +1,6 @@
 """Fills a step's template."""
 
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -196,6 +197,15 @@ def _prefetches(kernel: Kernel, formulas: Sequence[Expr], symbols: Symbols) -> l
     ]
 
 
+def _state_alignment(declared: Mapping[Node, _Declared], width: int) -> int:
+    """As wide as it can be without padding, which would be copied though nothing has written it."""
+    size = sum(
+        each.alignment * (2 if node.mode.startswith("arg") else 1) * (width if each.is_vector else 1)
+        for node, each in declared.items()
+    )
+    return max(math.gcd(size, 16), *(each.alignment for each in declared.values()))
+
+
 def _grouped(kernel: Grouped, context: _Context, row: str, first_line: str) -> dict[str, Any]:
     symbols = context.symbols
     declared = context.declare(kernel.accumulators)
@@ -222,6 +232,7 @@ def _grouped(kernel: Grouped, context: _Context, row: str, first_line: str) -> d
         "accumulators": list(declared.values()),
         **_accumulate(accumulate, kernel.accumulators, lambda node: declared[node].is_vector or in_runs, first_line),
         "finish": "\n".join(filter(None, lines)),
+        "state_alignment": _state_alignment(declared, int(context.step.settings["VEC"])),
         "whole_rows": whole_rows,
         "by_slices": symbols.divisor(context.step.sizes["slices"], "slices"),
     }

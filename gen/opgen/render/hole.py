@@ -55,6 +55,7 @@ class Hole:
         With `may_give_up`, code that is not CAREFUL returns false at a failed check, so what follows needs no guards.
         """
         self.may_give_up = may_give_up
+        self.pools_rows = may_give_up and symbols.template == "segments"
         self.symbols = symbols
         self.totals = totals or {}
         variables = {each: text for each, text in variables.items() if each.op == "var"}
@@ -218,7 +219,9 @@ class Hole:
             return f"{place} = check{'<CAREFUL>' * self.may_give_up}({', '.join(arguments)});"
         buffer = symbols.buffer(expr.attr)
         if expr.op == "pack":
-            return f"{place}.load({', '.join([f'{buffer} + {expressions.operand(texts[0])}', *wanted])});"
+            is_table = self.pools_rows and any(each.op == "bounded" for each in walk(operands))
+            arguments = [f"{buffer} + {expressions.operand(texts[0])}", *wanted]
+            return f"{place}.{'look_up' if is_table else 'load'}({', '.join(arguments)});"
         if wanted:
             invalid = f"invalid<{c_type(expr.dtype)}>()"
             return f"{place} = {expressions.operand(wanted[0])} ? {buffer}[{texts[0]}] : {invalid};"
@@ -244,7 +247,11 @@ class Hole:
         self._by_lane([(each.per_lane, partial(self._effect, each)) for each in effects])
         for store, pack in packs.items():
             to = f"{self.symbols.buffer(store.buffer)} + {expressions.operand(self.text(store.address))}"
-            statement = f"add_into({to}, {pack});" if store.adds else f"{pack}.store({to});"
+            statement = (
+                f"add_into({to}, {pack});"
+                if store.adds
+                else f"{pack}.{'stream' if store.buffer.is_result else 'store'}({to});"
+            )
             line = self._conditional(store.condition, self._gate(store) + statement)
             self._innermost().lines.append(line)
 

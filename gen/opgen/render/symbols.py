@@ -47,8 +47,17 @@ def c_type(dtype: str) -> str:
 
 def divisor_bits(divisor: int) -> int:
     """The templates' `Divisor`: a multiplier, and above it a shift."""
-    shift = 31 + max(divisor - 1, 0).bit_length()
+    shift = 31 + wide_shift(divisor)
     return -(-(1 << shift) // max(divisor, 1)) | shift << 32
+
+
+def wide_shift(divisor: int) -> int:
+    return max(divisor - 1, 0).bit_length()
+
+
+def wide_multiplier(divisor: int) -> int:
+    """Its top bit is always set, and it is passed as a signed number."""
+    return -(-(1 << (63 + wide_shift(divisor))) // max(divisor, 1)) - 2**64
 
 
 @dataclass(frozen=True)
@@ -69,6 +78,7 @@ class Member:
 
 class Symbols:
     def __init__(self, template: str, labels: Mapping[Expr, str], checks: Sequence[Check], is_wide: bool) -> None:
+        self.template = template
         self.labels = labels
         self.checks = checks
         self.is_wide = is_wide
@@ -115,12 +125,14 @@ class Symbols:
         return f"bool({name})" if value.dtype == "bool" else name
 
     def divisor(self, value: Expr, hint: str = "") -> str:
-        key = (value, "divisor", hint)
-        if key not in self.members:
-            name = self.name(key, f"by_{hint or self._hint(value)}")
-            prepared = Member(name, "Divisor", "q", computed(divisor_bits, value))
-            self.members[key] = Member(name, "i64", "q", value) if self.is_wide else prepared
-        return self.members[key].name
+        """The text of a divisor that the host has prepared."""
+        names = []
+        for part in (wide_multiplier, wide_shift) if self.is_wide else (divisor_bits,):
+            if (key := (value, part, hint)) not in self.members:
+                name = self.name(key, f"by_{hint or self._hint(value)}")
+                self.members[key] = Member(name, "u64" if self.is_wide else "Divisor", "q", computed(part, value))
+            names.append(self.members[key].name)
+        return f"WideDivisor{{{', '.join(names)}}}" if self.is_wide else names[0]
 
     def faults(self, name: str = "faults") -> str:
         self.members.setdefault(name, Member(name, "Faults*", "Q", name))

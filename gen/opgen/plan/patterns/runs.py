@@ -13,6 +13,7 @@ from opgen.plan.patterns.groups import Lanes, lay_out
 from opgen.plan.patterns.step import RESIDENT_THREADS, THREADS, WARP, Launch, Step, Workspace
 
 LONGEST_CHUNK = 32
+LONG_RUN = 8
 FILL_ROWS = 4096
 FEWEST_FILL_VECTORS, MOST_FILL_VECTORS = 2048, 8192
 SHARE_BITS = 30
@@ -20,9 +21,10 @@ MOST_FEW_ENTRIES = 4096
 MOST_FEW_BLOCKS = 512
 
 
-def chunk_size(entries: int, threads_per_entry: int, items: int) -> int:
+def chunk_size(entries: int, rows: int, threads_per_entry: int, items: int) -> int:
     """Entries per group: long chunks have few edges, and short ones fill the card."""
-    return max(items, min(LONGEST_CHUNK, entries * threads_per_entry // RESIDENT_THREADS // items * items))
+    longest = LONGEST_CHUNK * (2 if entries >= rows * LONG_RUN else 1)
+    return max(items, min(longest, entries * threads_per_entry // RESIDENT_THREADS // items * items))
 
 
 def _leaves_empty_rows_alone(kernel: Runs) -> bool:
@@ -75,7 +77,7 @@ def _settings(layout: Lanes[Runs], key: int | str) -> dict[str, int | str]:
 
 def schedule_runs(kernel: Runs, sort: Step, workspace: Workspace) -> list[Step]:
     layout = _lay_out(kernel, workspace, WARP)
-    chunk = computed(chunk_size, kernel.entries, layout.slices * layout.lanes, layout.items)
+    chunk = computed(chunk_size, kernel.entries, kernel.rows, layout.slices * layout.lanes, layout.items)
     tiles = ceil_div(kernel.entries, chunk * layout.groups)
     filled = ZERO if _leaves_empty_rows_alone(kernel) else kernel.rows * (kernel.columns // layout.width)
     fill = computed(fill_size, kernel.rows, kernel.columns // layout.width)

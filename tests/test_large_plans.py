@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 import opgen
-from helpers import assert_close, normal, wide
+from helpers import ROOT, assert_close, normal, wide
 from opgen import resources
 from opgen.op import op_of
-from opgen.plan import column_sums, planner
+from opgen.plan import column_sums, planner, staging
+from opgen.plan.memory import on_device
 from opgen.testing import check_op
 
 
@@ -36,7 +37,7 @@ def test_a_norm_sums_its_weight_gradients_while_it_reads_the_rows(on, monkeypatc
 
 @pytest.mark.parametrize("axis", [0, 1])
 def test_a_transposed_operand_of_a_reduction_is_copied_first(on, monkeypatch, axis):
-    monkeypatch.setattr(planner, "FEWEST_ELEMENTS_TO_COPY", 0)
+    monkeypatch.setattr(staging, "FEWEST_ELEMENTS", 0)
     op, x = fresh("logsumexp"), normal((100, 72)).T
     assert_close(on(op, x, axis), np.log(np.exp(wide(x)).sum(axis)))
     assert templates(op)[0].template == "map"
@@ -65,3 +66,12 @@ def test_few_long_rows_are_spread_over_blocks(on, define, length):
 def test_ops_with_64_bit_addresses(on, monkeypatch, name):
     monkeypatch.setattr(planner, "NARROW_LIMIT", 0)
     assert check_op(resources.SPECS / f"{name}.yaml", device=on.name).calls
+
+
+def test_costly_values_that_many_rows_share_are_computed_once(on, monkeypatch):
+    monkeypatch.setattr(staging, "FEWEST_ELEMENTS", 0)
+    monkeypatch.setattr(staging, "FEWEST_REPEATS", 2)
+    op = opgen.load(ROOT / "examples/specs/rope.yaml")
+    assert check_op(op, device=on.name).calls
+    on(op, normal((2, 5, 4, 6)), np.arange(5))
+    assert not {"sin", "cos", "power"} & {each.op for each in on_device(templates(op)[-1].work.formulas())}

@@ -6,13 +6,13 @@ import sys
 import types
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from opgen import dtypes
 from opgen.errors import did_you_mean
 from opgen.gradients import BackwardFunction
 from opgen.graph.arguments import Layout, Standin, members, regrouped
-from opgen.runtime.keys import Key, read, without_sizes
+from opgen.runtime.keys import Key, read, reading, without_sizes
 from opgen.runtime.libraries import Detour, library_of
 from opgen.runtime.prepared import Prepared
 from opgen.runtime.routine import Routine, remembered
@@ -31,6 +31,24 @@ class _Route:
     ready: Prepared | None = None
 
 
+class _Saving(NamedTuple):
+    """What forward calls with one key hand to the backward pass."""
+
+    routine: Routine
+    standins: list[tuple[str, Any]]  # by input; a list has None for the members that are kept
+    results: list[tuple[str, int]]
+
+
+def _saving(routine: Routine, prepared: Prepared, arguments: Mapping[str, Any]) -> _Saving:
+    program = prepared.loaded.program
+    needed, standins = program.goal.needed_later, []
+    for name, nodes in program.graph.inputs.items():
+        own = [None if leaf in needed else standin(each) for leaf, each in _members(name, arguments[name])]
+        standins += [(name, own if isinstance(nodes, list) else own[0])] if any(own) else []
+    names = [saved_name(program.graph, result.name) for result in program.goal.results]
+    return _Saving(routine, standins, [(name, at) for at, name in enumerate(names) if name in needed])
+
+
 class Op:
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
@@ -46,6 +64,8 @@ class Op:
         self.only_updates = all(output.in_place for output in spec.outputs)
         self.detours: dict[Hashable, Detour | None] = {}
         self.routes: dict[Hashable, _Route] = {}
+        self.savings: dict[Hashable, _Saving] = {}
+        self.list_names = [each.name for each in spec.parameters if getattr(each.type, "is_list", False)]
         self.backward = BackwardFunction(self)
         self.bind: Callable[..., tuple[Any, ...]] = tuple
 
@@ -112,22 +132,23 @@ class Op:
         given = {name: _first_dtype(arguments[name]) for name in self.data_inputs if arguments[name] is not None}
         return tuple([name for name, dtype in given.items() if dtypes.is_float(dtype)] or given)
 
-    def forward(self, values: Sequence[Any], wrt: tuple[str, ...] | None = None) -> tuple[Any, dict[str, Any]]:
-        """The outputs, and by name all that `backward` needs for the gradients of `wrt`."""
-        saved = {name: each.copy() if type(each) is list else each for name, each in zip(self.names, values)}  # noqa: B905
-        routine = self.routine(Forward(self.default_wrt(saved) if wrt is None else wrt), self.out_names)
-        values = self.with_outs(values)
-        results, prepared = routine.run(values)
-        program = prepared.loaded.program
-        needed, inputs = program.goal.needed_later, program.graph.inputs
-        for name in inputs:
-            kept = [each if leaf in needed else standin(each) for leaf, each in _members(name, saved[name])]
-            saved[name] = kept if isinstance(inputs[name], list) else kept[0]
-        for result, array in zip(program.goal.results, results, strict=True):
-            name = saved_name(program.graph, result.name)
-            if name in needed:
-                saved[name] = array
-        return self._outputs(iter(results), prepared), saved
+    def forward(self, values: Sequence[Any]) -> tuple[Any, dict[str, Any]]:
+        """The outputs, and by name all that `backward` needs."""
+        saved = dict(zip(self.names, values))  # noqa: B905 (`out` is left over)
+        for name in self.list_names:
+            saved[name] = saved[name].copy() if type(saved[name]) is list else saved[name]
+        key, data, arrays = reading(values := self.with_outs(values))
+        if not (saving := self.savings.get(key)):
+            routine = self.routine(Forward(self.default_wrt(saved)), self.out_names)
+            saving = remembered(self.savings, key, _saving(routine, routine.find(values, key, data, arrays), saved))
+        prepared = saving.routine.find(values, key, data, arrays)
+        results = prepared.run(data, arrays)
+        for name, standins in saving.standins:
+            is_list = type(standins) is list
+            saved[name] = [a or b for a, b in zip(standins, saved[name], strict=True)] if is_list else standins
+        for name, at in saving.results:
+            saved[name] = results[at]
+        return results[0] if self.is_simple else self._outputs(iter(results), prepared), saved
 
     def check_differentiable(self, leaf: str, arguments: Mapping[str, Any]) -> None:
         name = leaf.partition("[")[0]

@@ -104,7 +104,7 @@ class Fusion:
         return None if needs_whole_rows(frame) and row_width(frame) is None else frame
 
     def copy(self, nodes: Iterable[Node]) -> None:
-        """From here on, reads stored `nodes` from contiguous copies."""
+        """From here on, reads `nodes` from contiguous copies in scratch memory."""
         for node in nodes:
             storage = self.new_scratch(node, node.dtype)
             self.compute([Target(node, storage)])

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from opgen.graph import expr
 from opgen.graph.assumptions import holds
 from opgen.graph.dag import walk
-from opgen.graph.expr import ONE, Expr
+from opgen.graph.expr import Expr
 from opgen.graph.node import Check, Input, Node
-from opgen.plan import aliasing
+from opgen.plan import aliasing, staging
 from opgen.plan.column_sums import with_column_sums
 from opgen.plan.fusion import Fusion, Target
-from opgen.plan.kernels import Grouped, Kernel, Map, Rows, Runs, Segments, Sort, Test
+from opgen.plan.kernels import Kernel, Map, Rows, Runs, Segments, Sort, Test
 from opgen.plan.lower import Lowering
 from opgen.plan.memory import Buffer, Storage, on_device
 from opgen.plan.patterns.map import check_blocks, schedule_checks, schedule_map
@@ -23,7 +23,6 @@ from opgen.plan.patterns.step import Step, Workspace
 
 # Half of what 32 bits hold, which leaves room for the sums that addresses are made of.
 NARROW_LIMIT = 2**30
-FEWEST_COLUMNS_TO_COPY, FEWEST_ELEMENTS_TO_COPY = 32, 2**20
 
 
 @dataclass(frozen=True)
@@ -50,11 +49,11 @@ def plan(
     staged = False
     while True:
         fusion = Fusion(Lowering(dict(stored), labels))
-        fusion.copy(copied)
+        fusion.copy([*copied, *staging.repeated(nodes, stored)])
         tests = fusion.tests(checks)
         before_checks = len(fusion.kernels)
         fusion.compute(_staged(fusion, targets) if staged else targets)
-        if not copied and (copied := _read_across(fusion.kernels, stored)):
+        if not copied and (copied := staging.read_across(fusion.kernels, stored)):
             continue
         if staged or aliasing.is_safe(fusion.kernels, overlaps):
             break
@@ -72,22 +71,6 @@ def plan(
         is_wide=not holds(fits),
         labels=workspace.labels,
     )
-
-
-def _read_across(kernels: Sequence[Kernel], stored: Mapping[Node, Storage]) -> list[Node]:
-    """Large transposed operands of reductions. Lanes would each touch a sector of their own, so a copy is quicker."""
-    across = set()
-    for kernel in kernels:
-        along = kernel.entry if isinstance(kernel, Grouped) else kernel.row
-        for load in on_device(kernel.formulas()):
-            is_transposed = load.op == "load" and expr.terms(load.args[0]).get((along,)) == 1
-            if is_transposed and kernel.column in load.variables and holds(kernel.columns >= FEWEST_COLUMNS_TO_COPY):
-                across.add(load.attr)
-    return [
-        node
-        for node, storage in stored.items()
-        if storage.buffer in across and storage.strides[-1] is not ONE and holds(node.size >= FEWEST_ELEMENTS_TO_COPY)
-    ]
 
 
 def _staged(fusion: Fusion, targets: Sequence[Target]) -> list[Target]:

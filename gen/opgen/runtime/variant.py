@@ -3,6 +3,7 @@
 Batches often differ in size from one call to the next, so binding does as little as it can.
 """
 
+import functools
 import itertools
 import operator
 import struct
@@ -167,13 +168,15 @@ class Loaded:
         codes, messages = list(self.derived.values()), list(self.program.assumptions.assertions.values())
         floats = [(leaf, self.slots[leaf]) for leaf, value in leaves.items() if type(value) is float]
 
-        def derive(data: list[Any]) -> list[Any]:
-            current = leaves.copy()
-            for leaf, slot in floats:
-                current[leaf] = float(data[slot])
-            values = self.evaluate_derived(current)
+        names, pick = [leaf for leaf, _ in floats], _picker([slot for _, slot in floats])
+        as_bits = struct.Struct(f"{len(floats)}d")
+
+        # By their bits, since 0.0 equals -0.0.
+        @functools.lru_cache(1)
+        def derived_from(bits: bytes) -> list[Any]:
+            values = self.evaluate_derived(leaves | dict(zip(names, as_bits.unpack(bits), strict=True)))
             if messages and not all(holds := values[len(codes) :]):
                 raise ValueError(f"{self.program.graph.spec.name}: {messages[holds.index(False)]}")
             return list(map(_wrapped, values, codes))
 
-        return derive
+        return lambda data: derived_from(as_bits.pack(*pick(data)))

@@ -13,6 +13,7 @@ from opgen.plan.patterns.step import SECTOR_BYTES, THREADS, Launch, Step, Worksp
 
 CHECK_ITEMS = 4
 TILE_LINES = 64
+FEWEST_PATCH_VECTORS = 2
 
 
 def schedule_map(kernel: Map, workspace: Workspace) -> list[Step]:
@@ -27,7 +28,7 @@ def schedule_map(kernel: Map, workspace: Workspace) -> list[Step]:
     if (pitch := _transposing_pitch(kernel)) is not None:
         width = next(width for width in options if divides(width, pitch))
         # As many vectors along a line as make a sector, for each warp.
-        items = min(8, max(2, SECTOR_BYTES // (width * vectors.element_bytes(kernel))))
+        items = min(8, max(FEWEST_PATCH_VECTORS, SECTOR_BYTES // (width * vectors.element_bytes(kernel))))
         chosen, settings = options[width], {"VEC": width, "ITEMS": items, "transposes": True}
         lines, across = kernel.columns // pitch, ceil_div(pitch, 4 * items * width)
         blocks, sizes = across * ceil_div(lines, TILE_LINES), {"lines": lines, "pitch": pitch, "tiles_across": across}

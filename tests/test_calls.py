@@ -55,7 +55,7 @@ def test_strided_arrays(on, view):
     assert_equal(pullback(dy)["weight"], scattered(16, indices, np.full((20, x.shape[1]), 2)))
 
 
-@pytest.mark.parametrize("shape", [(70, 136), (3, 40, 64), (33, 35)])
+@pytest.mark.parametrize("shape", [(70, 136), (3, 40, 64), (33, 35), (70, 520)])
 def test_an_operand_that_runs_across_the_result(on, shape):
     a, b = normal(shape, "float16"), normal((*shape[:-2], shape[-1], shape[-2]), "float16", 1).swapaxes(-1, -2)
     assert_close(on(eltwise, [a, b]), wide(a) + wide(b))

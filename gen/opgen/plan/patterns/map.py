@@ -13,7 +13,6 @@ from opgen.plan.patterns.step import SECTOR_BYTES, THREADS, Launch, Step, Worksp
 
 CHECK_ITEMS = 4
 TILE_LINES = 64
-FEWEST_PATCH_VECTORS = 2
 
 
 def schedule_map(kernel: Map, workspace: Workspace) -> list[Step]:
@@ -27,8 +26,9 @@ def schedule_map(kernel: Map, workspace: Workspace) -> list[Step]:
     settings: dict[str, int | str] = {"VEC": width, "ITEMS": items, "transposes": False}
     if (pitch := _transposing_pitch(kernel)) is not None:
         width = next(width for width in options if divides(width, pitch))
-        # As many vectors along a line as make a sector, for each warp.
-        items = min(8, max(FEWEST_PATCH_VECTORS, SECTOR_BYTES // (width * vectors.element_bytes(kernel))))
+        # A warp takes at least a sector of each line, and more where lines are long enough to fill such tiles.
+        sector = SECTOR_BYTES // (width * vectors.element_bytes(kernel))
+        items = 8 if holds(pitch >= 64 * width) else min(8, max(2, sector))
         chosen, settings = options[width], {"VEC": width, "ITEMS": items, "transposes": True}
         lines, across = kernel.columns // pitch, ceil_div(pitch, 4 * items * width)
         blocks, sizes = across * ceil_div(lines, TILE_LINES), {"lines": lines, "pitch": pitch, "tiles_across": across}

@@ -133,7 +133,7 @@ def test_vjp_refuses_to_overwrite_what_the_gradient_needs(on):
         (lambda: embedding(W, np.array([0]), f32([1, 2, 3])), ValueError, "D is 2 in weight"),
         (lambda: embedding(W, np.array([0]), index_base=2), ValueError, "index_base must be one of 0, 1"),
         (lambda: opgen.backward(gather, {"x": W, "indices": W, "axes": 1}, W), TypeError, "did you mean `axis`"),
-        (lambda: opgen.backward(gather, (W, W), W), TypeError, "must be dictionaries by name"),
+        (lambda: opgen.backward(gather, (W, W), W), TypeError, "saved must be a dictionary"),
         (lambda: opgen.vjp(len, W), TypeError, "expected an op"),
     ],
 )

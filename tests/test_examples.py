@@ -14,7 +14,7 @@ def output_of(script):
 def test_a_model_learns_and_reaches_pytorchs_loss(script):
     lines = re.findall(r"^ +\d+((?: +[\d.]+)+)$", output_of(script), re.MULTILINE)
     first, *_, (expected, *last) = ([float(each) for each in line.split()] for line in lines)
-    assert last and max(last) < 0.8 * first[0]
+    assert last and all(end < 0.8 * start for start, end in zip(first[1:], last, strict=True))
     assert last == pytest.approx([expected] * len(last), rel=1e-3)
 
 

@@ -37,12 +37,12 @@ def _names(given: Names) -> tuple[str, ...]:
 def _optimizer_call(table: str, update: Any) -> tuple[Spec, Sequence[Any]]:
     """The optimizer, and its arguments without the `rows` input."""
     inner = getattr(update.func, "__opgen__", None) if isinstance(update, functools.partial) else None
-    if inner is None or inner.rows_input is None:
+    if inner is None or (rows := inner.spec.rows_input) is None:
         raise TypeError(f"update[{table!r}] must be a `functools.partial` of an op with a `rows` input, such as `sgd`")
-    *values, out = inner.bind(*update.args, **update.keywords, **{inner.rows_input: None})
+    *values, out = inner.bind(*update.args, **update.keywords, **{rows: None})
     if out is not None or not inner.only_updates:
         raise ValueError(f"{inner.spec.name}: inside a backward pass, every output must be updated in place")
-    del values[inner.names.index(inner.rows_input)]
+    del values[inner.names.index(rows)]
     return inner.spec, values
 
 
@@ -69,7 +69,8 @@ class BackwardFunction:
         try:
             saved, targets, calls = {**self.defaults, **saved}, into.values(), update.items()
         except (TypeError, AttributeError):
-            raise TypeError(f"{self.name}: saved, into and update must be dictionaries by name") from None
+            label = "saved" if not isinstance(saved, Mapping) else "update" if isinstance(into, Mapping) else "into"
+            raise TypeError(f"{self.name}: {label} must be a dictionary by name") from None
         wrt, sparse = wrt if wrt is None else _names(wrt), sparse and _names(sparse)
         values = [*saved.values(), *self.op.per_output(dy, "dy"), *targets, scale]
         optimizers, rows = [], {}

@@ -60,7 +60,6 @@ class Op:
         self.is_simple = len(spec.outputs) == 1 and not spec.outputs[0].type.is_list
         self.routine = functools.cache(self._new_routine)
         self.plain = self.routine(Forward(), self.out_names)
-        self.rows_input = spec.rows_input
         self.only_updates = all(output.in_place for output in spec.outputs)
         self.detours: dict[Hashable, Detour | None] = {}
         self.routes: dict[Hashable, _Route] = {}

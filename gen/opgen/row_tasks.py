@@ -86,8 +86,7 @@ class RowGradients:
     def _applied(self, gradient: Result, optimizer: Spec, graph: Graph, goal: Goal) -> list[Result]:
         _scatters(gradient)
         prefix = update_prefix(gradient.name)
-        (rows,) = (name for name, declared in optimizer.arrays.items() if declared.is_rows)
-        step = trace(optimizer, {**graph.arguments, prefix + rows: gradient.node}, prefix)
+        step = trace(optimizer, {**graph.arguments, f"{prefix}{optimizer.rows_input}": gradient.node}, prefix)
         graph.labels = step.labels | graph.labels
         goal.arriving |= {node: node.attr.name for node in step.input_leaves.values()}
         return [update_of(step, leaf) for leaf in step.output_leaves]

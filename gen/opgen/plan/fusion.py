@@ -77,9 +77,10 @@ class Fusion:
             self._emit(self._next_frame(waiting))
         for rows in dict.fromkeys(map(self._scatters, updates)):
             waiting = [each for each in updates if self._scatters(each) == rows]
-            if frame := self._lazy_frame(waiting):
+            if frame := self._lazy_frame(waiting, rows):
                 self._emit(frame)
-            while waiting and not frame:
+                continue
+            while waiting:
                 self._emit(self._next_frame(waiting))
 
     def _scatters(self, target: Target) -> frozenset[Node]:
@@ -88,9 +89,8 @@ class Fusion:
         found = walk([target.condition], stop=lambda node: node.op == "scatter" or node in self.lower.stored)
         return frozenset(node for node in found if node.op == "scatter")
 
-    def _lazy_frame(self, targets: Sequence[Target]) -> Frame | None:
+    def _lazy_frame(self, targets: Sequence[Target], counts: frozenset[Node]) -> Frame | None:
         """One kernel that makes each row's gradient and updates that row, if there can be one."""
-        counts = self._scatters(targets[0])
         nodes = walk([target.node for target in targets], stop=lambda node: node.op == "scatter")
         scatters = [*(node for node in nodes if node.op == "scatter"), *counts]
         if len(counts) != 1 or len(set(map(grouping, scatters))) > 1:
@@ -209,15 +209,11 @@ class Fusion:
             node = pending.attr
             is_along_row = node.op == "reduce" and node.args[0].shape == (frame.rows, frame.columns, ONE)
             if frame.is_lazy and is_along_row and node not in frame.finishing:
-                value, mask = (self.lower(arg, (frame.row, frame.column, ZERO)) for arg in node.args)
-                self._take_in(frame, [value, mask])
-                frame.finishing[node] = Accumulator(node, value, mask, frame.column, False)
+                frame.finishing[node] = self._along_row(frame, node)
             if node in frame.accumulators or not self._is_open(node) or not self._fits(frame, pending):
                 continue
             if along_rows(node):
-                value, mask = (self.lower(arg, (frame.row, frame.column, ZERO)) for arg in node.args)
-                self._take_in(frame, [value, mask])
-                accumulator = Accumulator(node, value, mask, frame.column, False)
+                accumulator = self._along_row(frame, node)
                 # A row that stays in registers is read once anyway.
                 is_long = holds(frame.columns >= LONGEST_WHOLE_ROW + 1)
                 frame.accumulators[node] = self._following(frame, accumulator, frame.column) if is_long else accumulator
@@ -228,6 +224,12 @@ class Fusion:
                 recorded = entry if node.mode.startswith("arg") else ZERO
                 accumulator = Accumulator(node, value, mask, recorded, node.shape[1] is not ONE)
                 frame.accumulators[node] = self._following(frame, accumulator, entry)
+
+    def _along_row(self, frame: Frame, node: Node) -> Accumulator:
+        """Takes in the reductions that `node` reads first, so that they come before it."""
+        value, mask = (self.lower(arg, (frame.row, frame.column, ZERO)) for arg in node.args)
+        self._take_in(frame, [value, mask])
+        return Accumulator(node, value, mask, frame.column, False)
 
     def _within_segment(self, frame: Frame, node: Node, formulas: list[Expr]) -> list[Expr]:
         """Inside a segment's own reduction, an entry's segment is simply the row."""

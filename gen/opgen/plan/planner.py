@@ -45,11 +45,12 @@ def plan(
     """`stored` has the nodes that are in memory already, the inputs among them."""
     nodes = walk([node for each in targets for node in (each.node, each.condition) if node], stop=stored.__contains__)
     checks = sorted((n for n in nodes if n.op == "check" and not n.is_empty), key=lambda n: n.attr.kind == "index")
+    repeated = staging.repeated(nodes, stored)
     copied: list[Node] = []
     staged = False
     while True:
         fusion = Fusion(Lowering(dict(stored), labels))
-        fusion.copy([*copied, *staging.repeated(nodes, stored)])
+        fusion.copy([*copied, *repeated])
         tests = fusion.tests(checks)
         before_checks = len(fusion.kernels)
         fusion.compute(_staged(fusion, targets) if staged else targets)

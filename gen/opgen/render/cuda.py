@@ -212,7 +212,7 @@ def _grouped(kernel: Grouped, context: _Context, row: str, first_line: str) -> d
     totals = {node: f"state.{each.lane}" for node, each in declared.items()}
     variables = {kernel.row: row, kernel.column: "column", kernel.entry: "entry[u]"}
     in_runs = context.step.settings.get("RUN", 1) != 1
-    accumulate = Hole(symbols, variables, totals, may_give_up=True)
+    accumulate = Hole(symbols, variables, totals, may_give_up=True, pools_rows=isinstance(kernel, Segments))
     along_row = context.declare(kernel.finishing)
     totals = totals | {node: each.name for node, each in along_row.items()}
     hole = Hole(symbols, {kernel.row: "row[u]", kernel.column: "column[u]"}, totals)

@@ -49,13 +49,15 @@ class Hole:
         variables: Mapping[Expr, str],
         totals: Mapping[Node, str] | None = None,
         may_give_up: bool = False,
+        pools_rows: bool = False,
     ) -> None:
         """`variables` gives each loop variable's text; those that end in `[u]` differ between items.
 
         With `may_give_up`, code that is not CAREFUL returns false at a failed check, so what follows needs no guards.
+        With `pools_rows`, vectors at a checked index are read as rows of a table.
         """
         self.may_give_up = may_give_up
-        self.pools_rows = may_give_up and symbols.template == "segments"
+        self.pools_rows = pools_rows
         self.symbols = symbols
         self.totals = totals or {}
         variables = {each: text for each, text in variables.items() if each.op == "var"}

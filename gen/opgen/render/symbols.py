@@ -78,7 +78,6 @@ class Member:
 
 class Symbols:
     def __init__(self, template: str, labels: Mapping[Expr, str], checks: Sequence[Check], is_wide: bool) -> None:
-        self.template = template
         self.labels = labels
         self.checks = checks
         self.is_wide = is_wide

@@ -74,15 +74,17 @@ class Routine:
         # Anything but a valid choice may be unhashable, and is refused by its type.
         choices = [each for at in self.choices if isinstance(each := values[at], str | int | np.generic)]
         form_key = without_sizes(key), *choices
+        known = self.forms.get(form_key)
         try:
-            form = self.forms.get(form_key) or remembered(self.forms, form_key, self._checked(values, key, arrays))
+            form = known or remembered(self.forms, form_key, self._checked(values, key, arrays))
             leaves = form.leaves_for(key)
         except (TypeError, ValueError) as error:
             raise type(error)(f"{self.spec.name}: {error}") from None
         for loaded in form.loaded.setdefault(found, []):
             if loaded.variant.serves(leaves):
                 return loaded.bind(leaves)
-        loaded = self._load(self._checked(values, key, arrays), arrays, found)
+        # A known form has the sizes of an earlier call.
+        loaded = self._load(self._checked(values, key, arrays) if known else form, arrays, found)
         form.loaded[found].append(loaded)
         return loaded.bind(leaves)
 

@@ -107,7 +107,7 @@ class Spec:
     def arrays(self) -> dict[str, ArrayType]:
         return {each.name: each.type for each in self.parameters if isinstance(each.type, ArrayType)}
 
-    @property
+    @functools.cached_property
     def rows_input(self) -> str | None:
         return next((name for name, declared in self.arrays.items() if declared.is_rows), None)
 

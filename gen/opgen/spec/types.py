@@ -55,9 +55,10 @@ def _type(node: ast.expr, variables: Collection[str]) -> ArrayType | ScalarType:
                 raise _Invalid("a list cannot hold lists")
             return replace(inner, is_list=True)
         case ast.Subscript(ast.Name("rows"), dims) if "rows" not in variables:
-            if not isinstance(next(iter(_dims(dims)), None), str) or ... in _dims(dims):
+            sizes = _dims(dims)
+            if not sizes or not isinstance(sizes[0], str) or ... in sizes:
                 raise _Invalid("`rows` takes the named size of a table's first axis, and the sizes of its others")
-            return ArrayType("rows", _dims(dims), is_list=True)
+            return ArrayType("rows", sizes, is_list=True)
         case ast.Subscript(ast.Name(name), dims):
             return ArrayType(_element(name, variables), _dims(dims))
         case ast.BinOp(left, ast.BitOr(), right):

@@ -79,7 +79,7 @@ class EmbeddingBagCollection(nn.Module):
             held = {number: sharding.own_rows(rows) if sharding else range(rows) for number, rows in sizes.items()}
             self._stacks.append(Stack(sizes, held, width, spec, self._like, mode, is_sharded))
         check_acts_row_by_row(spec)
-        self._order = self._column_order()
+        self._order_columns()
         self.steps = torch.zeros((), dtype=torch.int64, device=device)
         self._steps, self._errors_seen = 0, faults.state.errors_taken
         # Stands for the tables among a model's parameters: autograd needs one, and freezing it freezes them.
@@ -175,8 +175,8 @@ class EmbeddingBagCollection(nn.Module):
         return results, made
 
     def _by_stack(self, dy: Tensor) -> list[Tensor]:
-        if self._order is not None:
-            dy = ops.gather(dy, self._order.argsort(), axis=1)
+        if self._order_back is not None:
+            dy = ops.gather(dy, self._order_back, axis=1)
         shapes = [(len(stack.tables), stack.width) for stack in self._stacks]
         parts = dy.split([tables * width for tables, width in shapes], 1) if len(shapes) > 1 else [dy]
         return [part.unflatten(1, shape) for part, shape in zip(parts, shapes, strict=True)]
@@ -229,14 +229,16 @@ class EmbeddingBagCollection(nn.Module):
         self._like = _checked(fn(self._like))
         for stack in self._stacks:
             stack.convert(fn)
-        self.steps, self._order = keeping_dtype(fn, self.steps), self._column_order()
+        self.steps = keeping_dtype(fn, self.steps)
+        self._order_columns()
         super()._apply(functools.partial(keeping_dtype, fn))  # type: ignore[no-untyped-call]
         self.optimizer.param_groups[0]["params"] = [self.anchor]
         return self
 
-    def _column_order(self) -> Tensor | None:
+    def _order_columns(self) -> None:
         order = column_order(self._stacks)
-        return torch.tensor(order, device=self._like.device) if order != sorted(order) else None
+        self._order = torch.tensor(order, device=self._like.device) if order != sorted(order) else None
+        self._order_back = None if self._order is None else self._order.argsort()
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         for table, (rows, _) in enumerate(self.tables):

@@ -52,7 +52,7 @@ def filling_share(filling_blocks: int, blocks: int) -> int:
 
 def fill_size(rows: int, per_row: int) -> int:
     """Vectors per block. Finding its place in the list takes a block a while, but there must be enough of them."""
-    wanted = max(FEWEST_FILL_VECTORS, rows * per_row * THREADS // RESIDENT_THREADS // 2 // THREADS * THREADS)
+    wanted = max(FEWEST_FILL_VECTORS, rows * per_row // (2 * RESIDENT_THREADS) * THREADS)
     return min(wanted, MOST_FILL_VECTORS, FILL_ROWS * per_row)
 
 

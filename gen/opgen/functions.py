@@ -42,6 +42,11 @@ class Function:
     # Whether the result is free of rounding, given exact operands.
     exact: bool = False
 
+    @property
+    def is_costly(self) -> bool:
+        """Whether it takes many instructions."""
+        return self.typing == "real" or self.operator in ("**", "//", "%")
+
 
 def _row(
     arity: int,

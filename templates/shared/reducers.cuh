@@ -58,3 +58,8 @@ template <class T> DEVICE T from_lane(const T& value, int flip, u32 lanes = ~0u)
   FOR(i, int(sizeof(words) / 4)) words[i] = __shfl_xor_sync(lanes, words[i], flip);
   return bit_cast<T>(words);
 }
+
+// Merges, within a warp, the accumulators of the lanes that differ only in the bits from `first` up to `stop`.
+template <class Accumulator> DEVICE void merge_lanes(Accumulator& own, int first, int stop, u32 lanes = ~0u) {
+  for (int flip = first; flip < stop && flip < 32; flip *= 2) own.merge(from_lane(own, flip, lanes));
+}

@@ -17,12 +17,12 @@ DEVICE u32 group_lanes() { return ~0u >> (32 - LANES) << (threadIdx.x % 32 / LAN
 
 // Gives every lane of a group the merged accumulator, whatever the warp's other groups are doing.
 template <class Accumulator> DEVICE void merge_group(Accumulator& own) {
-  for (int flip = 1; flip < LANES; flip *= 2) own.merge(from_lane(own, flip, group_lanes()));
+  merge_lanes(own, 1, LANES, group_lanes());
 }
 
 // Leaves the merged state of each `team` threads in the team's first group. The whole block calls it.
 DEVICE void merge_team(State& state, int team) {
-  for (int flip = LANES; flip < team && flip < 32; flip *= 2) state.merge(from_lane(state, flip));
+  merge_lanes(state, LANES, team);
   if (team <= 32) return;
   __shared__ State states[THREADS / 32][LANES];
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;

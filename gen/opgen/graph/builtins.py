@@ -6,7 +6,7 @@ from typing import Any
 
 from opgen import dtypes
 from opgen.errors import did_you_mean
-from opgen.graph import assumptions, elementwise, expr, lookups, reductions, views
+from opgen.graph import assumptions, elementwise, expr, lookups, reductions, shifts, views
 from opgen.graph.elementwise import Operand, as_array, host
 from opgen.graph.expr import ONE, ZERO, Expr
 from opgen.graph.node import Node, iota, shown
@@ -177,7 +177,9 @@ def roll(x: Any, shift: Any, axis: Any) -> Node:
     along = _axis(axis, array(x).ndim)
     if (length := array(x).shape[along]) is ZERO:
         return array(x)
-    cut = integer(function("mod", function("negative", integer(shift)), length))
+    if (by := integer(shift)).op == "const" and (view := shifts.shifted(array(x), along, -by.attr, True)):
+        return view
+    cut = integer(function("mod", function("negative", by), length))
     return views.concatenate(
         [views.sliced(array(x), along, cut, None), views.sliced(array(x), along, None, cut)], along
     )

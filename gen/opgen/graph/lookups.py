@@ -6,7 +6,7 @@ from typing import Any
 
 from opgen import dtypes
 from opgen.functions import FUNCTIONS
-from opgen.graph import expr, views
+from opgen.graph import expr, shifts, views
 from opgen.graph.assumptions import equal, holds, likely, peek
 from opgen.graph.dag import walk
 from opgen.graph.elementwise import both, cast, on_arrays, where
@@ -117,6 +117,8 @@ def lookup(table: Node, indices: Sequence[Node]) -> Node:
 
 
 def _lookup_on_axes(x: Node, axes: Sequence[int], indices: Sequence[Node], to: int) -> Node:
+    if len(axes) == 1 and to == axes[0] and (view := shifts.taken(x, to, indices[0])):
+        return view
     found = lookup(views.move_axes(x, axes, 0), indices)
     return views.move_axes(found, range(found.ndim - (x.ndim - len(axes))), to)
 

@@ -30,7 +30,7 @@ def _loads(formulas: Sequence[Expr]) -> set[Expr]:
 
 
 def _joined(rows: Rows, sums: Segments, written: set[str], workspace: Workspace) -> tuple[Rows, Segments] | None:
-    fits = sums.rows is ONE and sums.length is rows.rows and sums.columns is rows.columns is not ONE
+    fits = sums.rows is ONE is rows.inner and sums.length is rows.rows and sums.columns is rows.columns is not ONE
     if not fits or not all(
         each.node.mode == "sum" and each.per_column and not each.follows for each in sums.accumulators
     ):

@@ -15,6 +15,11 @@ from opgen.plan.kernels import Accumulator, Store
 # Longer rows than this, when there are too few to fill the card, are split among blocks.
 LONGEST_WHOLE_ROW = 32768
 ENOUGH_ROWS = 96
+# A block can hold several rows of this length that run along an outer axis, side by side.
+LONGEST_STRIDED_ROW = 1024
+FEWEST_SIDE_BY_SIDE = 16
+# Up to here a launch costs more than poorly used memory sectors do.
+SMALL_ARRAY = 2**18
 # Accumulators meet in shared memory, which holds this much for each thread.
 ACCUMULATOR_BYTES = 128
 # Those that move in the widest accesses come first.
@@ -28,6 +33,7 @@ class Frame:
     anchor: Node | None
     rows: Expr
     columns: Expr
+    inner: Expr = ONE  # for rows along an outer axis: how many lie side by side
     accumulators: dict[Node, Accumulator] = field(default_factory=dict)
     stores: list[Store] = field(default_factory=list)
     shifts: dict[Node, Expr] = field(default_factory=dict)  # for sums that follow a maximum
@@ -36,12 +42,17 @@ class Frame:
 
     def __post_init__(self) -> None:
         self.row, self.column = variable("row", self.rows), variable("column", self.columns)
+        self.beside = variable("beside", self.inner)
+
+    @property
+    def is_along_rows(self) -> bool:
+        return self.anchor is not None and (self.inner is not ONE or along_rows(self.anchor))
 
     def copy(self) -> "Frame":
         return replace(self, accumulators=dict(self.accumulators), stores=list(self.stores), shifts=dict(self.shifts))
 
     def position(self, node: Node) -> tuple[Expr, ...]:
-        return (self.row, self.column) if self.accumulators[node].per_column else (self.row,)
+        return self.row, self.column if self.accumulators[node].per_column else self.beside
 
     def total(self, node: Node) -> Expr:
         if node in self.finishing:
@@ -63,6 +74,16 @@ def along_rows(node: Node) -> bool:
         return False
     rows, columns, _ = node.args[0].shape
     return holds((columns < LONGEST_WHOLE_ROW + 1) | (rows >= ENOUGH_ROWS))
+
+
+def has_strided_rows(node: Node) -> bool:
+    """Whether a reduction over an outer axis can keep what it reads on chip, for the work that follows it."""
+    if node.op != "reduce" or node.shape[1] is ONE:
+        return False
+    _, length, inner = node.args[0].shape
+    return holds(
+        (length < LONGEST_STRIDED_ROW + 1) & ((inner >= FEWEST_SIDE_BY_SIDE) | (node.args[0].size < SMALL_ARRAY))
+    )
 
 
 def grouping(node: Node) -> Hashable:

@@ -26,6 +26,7 @@ from opgen.plan.frames import (
     final_formulas_of,
     formulas_of,
     grouping,
+    has_strided_rows,
     needs_whole_rows,
     pending_in,
     row_width,
@@ -52,6 +53,16 @@ def _without_needless_poison(value: Expr) -> Expr:
         if set(conjuncts(valid)) <= set(conjuncts(load.args[1])):
             return load
     return value
+
+
+def _batches(indices: Sequence[Expr], dims: Sequence[Expr], entry: Expr, entries: Expr) -> Expr:
+    """Where a scatter's leading indices just count along with its entries: how far they count."""
+    for leading in reversed(range(1, len(dims))):
+        batches = expr.product(dims[:leading])
+        batch = expr.ravel([expr.cast(each, INDEX) for each in indices[:leading]], dims[:leading])
+        if entries // batches * batches is entries and batch is entry // (entries // batches):
+            return batches
+    return ONE
 
 
 class Fusion:
@@ -140,7 +151,8 @@ class Fusion:
         probe = self.lower.flat(target.node, variable("column", target.node.size))
         candidates = [each.attr for each in pending_in([probe]) if self._is_open(each.attr)]
         for anchor in sorted(dict.fromkeys(candidates), key=lambda node: node.shape[1] is ONE):
-            frame = Frame(anchor, *(anchor.args[0].shape[:2] if along_rows(anchor) else anchor.shape))
+            holds_rows = along_rows(anchor) or (target.node.size is anchor.args[0].size and has_strided_rows(anchor))
+            frame = Frame(anchor, *(anchor.args[0].shape if holds_rows else anchor.shape))
             if self._add(frame, target) and anchor in frame.accumulators:
                 return frame
         return None
@@ -152,7 +164,7 @@ class Fusion:
         if frame.anchor is None:
             return trial
         shares_work = any(self._is_fused(trial, each) for each in pending_in([trial.stores[-1].value]))
-        if not shares_work and not along_rows(frame.anchor):
+        if not shares_work and not frame.is_along_rows:
             return None
         # It must not wait, by way of another kernel, for something that this one computes.
         earlier = {each.attr for each in pending_in(formulas_of(frame))}
@@ -166,16 +178,16 @@ class Fusion:
 
     def _add(self, frame: Frame, target: Target) -> bool:
         node = target.node
-        per_column = node.size is frame.rows * frame.columns
-        if not per_column and (node.size is not frame.rows or frame.anchor is None):
+        per_column = node.size is frame.rows * frame.columns * frame.inner
+        if not per_column and (node.size is not frame.rows * frame.inner or frame.anchor is None):
             return False
         # A reduction's results stay in their own order, and the store does any transposing.
         outer = []
         while frame.anchor and node.op in ("reshape", "transpose") and node not in self.lower.stored:
             outer.append(node)
             node = node.args[0]
-        at = (frame.row, frame.column) if per_column else (frame.row, ZERO)
-        position = reshaped(at, (frame.rows, frame.columns if per_column else ONE), node.shape)
+        at = frame.row, frame.column if per_column else ZERO, frame.beside
+        position = reshaped(at, (frame.rows, frame.columns if per_column else ONE, frame.inner), node.shape)
         value = self.lower(node, position)
         for view in reversed(outer):
             if view.op == "reshape":
@@ -193,7 +205,11 @@ class Fusion:
 
     def _fits(self, frame: Frame, pending: Expr) -> bool:
         node = pending.attr
-        if frame.anchor is None or node.op != frame.anchor.op or grouping(node) != grouping(frame.anchor):
+        if frame.anchor is None or node.op != frame.anchor.op:
+            return False
+        if frame.is_along_rows:
+            return node.args[0].shape == frame.anchor.args[0].shape and pending.args[:2] == (frame.row, frame.beside)
+        if grouping(node) != grouping(frame.anchor):
             return False
         column = ZERO if node.shape[1] is ONE else frame.column
         return pending.args[:2] == (frame.row, column) and node.shape[1] in (ONE, frame.columns)
@@ -212,7 +228,7 @@ class Fusion:
                 frame.finishing[node] = self._along_row(frame, node)
             if node in frame.accumulators or not self._is_open(node) or not self._fits(frame, pending):
                 continue
-            if along_rows(node):
+            if frame.is_along_rows:
                 accumulator = self._along_row(frame, node)
                 # A row that stays in registers is read once anyway.
                 is_long = holds(frame.columns >= LONGEST_WHOLE_ROW + 1)
@@ -227,7 +243,7 @@ class Fusion:
 
     def _along_row(self, frame: Frame, node: Node) -> Accumulator:
         """Takes in the reductions that `node` reads first, so that they come before it."""
-        value, mask = (self.lower(arg, (frame.row, frame.column, ZERO)) for arg in node.args)
+        value, mask = (self.lower(arg, (frame.row, frame.column, frame.beside)) for arg in node.args)
         self._take_in(frame, [value, mask])
         return Accumulator(node, value, mask, frame.column, False)
 
@@ -278,7 +294,7 @@ class Fusion:
         totals = {
             each: frame.total(each.attr) for each in pending_in(formulas_of(frame)) if self._is_fused(frame, each)
         }
-        kernel = (Map if anchor is None else Rows if along_rows(anchor) else Kernel)(
+        kernel = (Map if anchor is None else Rows if frame.is_along_rows else Kernel)(
             rows=frame.rows,
             columns=frame.columns,
             row=frame.row,
@@ -287,7 +303,9 @@ class Fusion:
             finishing=list(frame.finishing.values()),
             stores=frame.stores,
         )
-        if anchor is None or along_rows(anchor):
+        if isinstance(kernel, Rows):
+            kernel = replace(kernel, inner=frame.inner, beside=frame.beside)
+        if anchor is None or frame.is_along_rows:
             kernel = kernel.rewritten(lambda formulas: self._replaced(formulas, totals))
         else:
             # Here a total exists only once its group is complete: the stores see it, the entries do not.
@@ -347,7 +365,8 @@ class Fusion:
                 if all(entry not in formula.variables for formula in trial.formulas()):
                     kernel, payload, carried = trial, each, segment
         sort = Sort(entries, kernel.rows, entry, *self._resolved([key, payload], True))
-        return Runs(**vars(kernel), entries=entries, entry=carried, sort=sort)
+        batches = _batches(indices, dims, entry, entries)
+        return Runs(**vars(kernel), entries=entries, entry=carried, sort=sort, batches=batches)
 
     def _offsets(self, offsets: Node, entries: Expr) -> Offsets:
         segment = variable("segment", offsets.size)
@@ -388,9 +407,10 @@ class Fusion:
             kernel, frame = self.providers[node]
             storage = self.in_scratch.get(node) or self.new_scratch(node, node.dtype)
             if node not in self.in_scratch:
-                per_column = frame.accumulators[node].per_column
-                address = storage.address((frame.row, frame.column if per_column else ZERO))
-                kernel.stores.append(Store(storage.buffer, address, frame.total(node), per_column))
+                address = storage.address(frame.position(node))
+                kernel.stores.append(
+                    Store(storage.buffer, address, frame.total(node), frame.accumulators[node].per_column)
+                )
                 self.in_scratch[node] = storage
 
     def _provide(self, node: Node, also_wanted: Sequence[Node]) -> None:

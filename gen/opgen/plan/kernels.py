@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from opgen.graph.expr import TRUE, Expr
+from opgen.graph.expr import ONE, TRUE, ZERO, Expr
 from opgen.graph.node import Node
 from opgen.plan.memory import Buffer, Offsets
 
@@ -78,6 +78,9 @@ class Rows(Kernel):
     """Reductions along each row, where later ones and the stores may use earlier ones."""
 
     row_step: Expr | None = None  # between the rows that one thread takes, if it takes several
+    # Rows along an outer axis: for each value of `row`, so many lie side by side, and `beside` tells them apart.
+    inner: Expr = ONE
+    beside: Expr = ZERO
 
 
 @dataclass(kw_only=True)
@@ -115,6 +118,7 @@ class Runs(Grouped):
     """A row's entries are brought together by a sort; `entry` is the sort's payload."""
 
     sort: Sort
+    batches: Expr = ONE  # equal parts of the entries, each of which goes to its own equal part of the rows
     is_lazy: bool = False  # whether rows without entries are left alone
     # If set, one group must hold each whole row, and with vectors of this width it can.
     row_width: int | None = None

@@ -9,9 +9,12 @@ from opgen import limits
 from opgen.dtypes import INDEX
 from opgen.functions import FUNCTIONS
 from opgen.graph import expr, views
+from opgen.graph.assumptions import equal
 from opgen.graph.expr import FALSE, ONE, TRUE, ZERO, Expr, all_of
 from opgen.graph.node import REDUCING, Node
 from opgen.plan.memory import Storage
+
+MOST_INTERLEAVED = 4
 
 Position = tuple[Expr, ...]
 # The guard is false where the element is not wanted, and its position may then be out of range.
@@ -144,6 +147,11 @@ def _lookup(node: Node, position: Position, guard: Expr) -> Lowered:
     return expr.apply("_poison", found, value)
 
 
+def _interleaves(node: Node, axis: int, parts: int) -> bool:
+    """Whether a thread's vector takes in all parts, so that guarding each would only split its loads."""
+    return axis == node.ndim - 1 and parts <= MOST_INTERLEAVED
+
+
 def _concatenate(node: Node, position: Position, guard: Expr) -> Lowered:
     axis, at = node.attr, position[node.attr]
     start = ZERO
@@ -152,7 +160,9 @@ def _concatenate(node: Node, position: Position, guard: Expr) -> Lowered:
         stop = start + part.shape[axis]
         before_stop = TRUE if len(choices) == len(node.args) - 1 else at < stop
         inside = all_of([guard, TRUE if start is ZERO else at >= start, before_stop])
-        choices.append((before_stop, (yield part, views.with_size(position, axis, at - start), inside)))
+        is_read_anyway = part.shape[axis] is ONE and _interleaves(node, axis, len(node.args))
+        within, wanted = (ZERO, guard) if is_read_anyway else (at - start, inside)
+        choices.append((before_stop, (yield part, views.with_size(position, axis, within), wanted)))
         start = stop
     value = choices.pop()[1]
     for condition, choice in reversed(choices):
@@ -163,6 +173,10 @@ def _concatenate(node: Node, position: Position, guard: Expr) -> Lowered:
 def _unslice(node: Node, position: Position, guard: Expr) -> Lowered:
     (part,), (axis, start, step) = node.args, node.attr
     at, span = position[axis], part.shape[axis] * abs(step)
+    is_phase = start.op == "const" and 0 <= start.attr < step
+    if is_phase and _interleaves(node, axis, step) and equal(span, node.shape[axis]):
+        value = yield part, views.with_size(position, axis, at // step), guard
+        return expr.apply("where", expr.apply("equal", at % step, start), value, expr.const(0, node.dtype))
     distance = at - start if step > 0 else start - at
     ends = [at >= start, at < start + span] if step > 0 else [at < start + 1, at >= start + 1 - span]
     inside = all_of([*ends, expr.apply("equal", distance % abs(step), ZERO)])

@@ -3,12 +3,12 @@
 | op | args | attr |
 |---|---|---|
 | load | address, guard | `Buffer`; gives NaN or 0 where the guard fails |
-| pack | address, guard | `Buffer`; one load of a whole vector |
-| element | pack, lane | |
+| pack | address, count, guard | `Buffer`; one load of neighbouring elements |
+| element | pack, position in it | |
 | check | value, low, stop, position, given, guard | `Check`; reports a failure, and gives whether it passed |
 | search | entry | `Offsets`; gives the entry's segment |
 | pending | position..., guard | the `Node` of a reduction that has no kernel yet |
-| total | row, or row and column | the `Node` of a reduction that this kernel accumulates |
+| total | its position | the `Node` of a reduction that this kernel accumulates |
 | reference | as for total | the `Node` of a maximum; gives its finite value so far |
 """
 

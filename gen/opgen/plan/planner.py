@@ -20,6 +20,7 @@ from opgen.plan.patterns.runs import schedule_few, schedule_runs
 from opgen.plan.patterns.segments import schedule_segments
 from opgen.plan.patterns.sort import schedule_sort
 from opgen.plan.patterns.step import Step, Workspace
+from opgen.plan.patterns.windows import schedule_windows, suits_windows
 
 # Half of what 32 bits hold, which leaves room for the sums that addresses are made of.
 NARROW_LIMIT = 2**30
@@ -120,6 +121,8 @@ def _schedule(kernels: Sequence[Kernel], tests: Sequence[Test], before_checks: i
                 steps += schedule_rows(kernel, workspace)
             case Segments():
                 steps += schedule_segments(kernel, workspace)
+            case Runs() if suits_windows(kernel):
+                steps += schedule_windows(kernel)
             case Runs() if few := schedule_few(kernel, workspace):
                 steps += few
             case Runs():

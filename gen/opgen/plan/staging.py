@@ -7,8 +7,9 @@ from opgen.graph import expr
 from opgen.graph.assumptions import holds
 from opgen.graph.expr import ONE
 from opgen.graph.node import REDUCING, Node
-from opgen.plan.kernels import Grouped, Kernel
+from opgen.plan.kernels import Grouped, Kernel, Rows, Runs
 from opgen.plan.memory import Storage, on_device
+from opgen.plan.patterns.windows import suits_windows
 
 FEWEST_ELEMENTS = 2**20
 FEWEST_COLUMNS = 32
@@ -25,9 +26,7 @@ def repeated(nodes: Sequence[Node], stored: Mapping[Node, Storage]) -> list[Node
     found = []
     for node in nodes:
         operands = [] if node in stored else [arg for arg in node.args if not arg.is_empty]
-        own = (
-            node.op in FUNCTIONS and (FUNCTIONS[node.op].typing == "real" or node.op == "power") and node.op != "divide"
-        )
+        own = node.op in FUNCTIONS and FUNCTIONS[node.op].is_costly and FUNCTIONS[node.op].operator in (None, "**")
         rests_on_reduction[node] = node.op in REDUCING or any(map(rests_on_reduction.get, operands))
         for arg in operands if node.op in (*FUNCTIONS, "broadcast") else ():
             is_candidate = is_costly[arg] and not rests_on_reduction[arg] and arg.ndim and arg.shape[-1] is not ONE
@@ -42,10 +41,15 @@ def read_across(kernels: Sequence[Kernel], stored: Mapping[Node, Storage]) -> li
     """Large transposed operands of reductions. Lanes would each touch a sector of their own, so a copy is quicker."""
     across = set()
     for kernel in kernels:
+        if isinstance(kernel, Runs) and suits_windows(kernel):
+            continue
         along = kernel.entry if isinstance(kernel, Grouped) else kernel.row
+        by_lane, lanes = kernel.column, kernel.columns
+        if isinstance(kernel, Rows) and kernel.inner is not ONE:
+            along, by_lane, lanes = kernel.column, kernel.beside, kernel.inner
         for load in on_device(kernel.formulas()):
             is_transposed = load.op == "load" and expr.terms(load.args[0]).get((along,)) == 1
-            if is_transposed and kernel.column in load.variables and holds(kernel.columns >= FEWEST_COLUMNS):
+            if is_transposed and by_lane in load.variables and holds(lanes >= FEWEST_COLUMNS):
                 across.add(load.attr)
     return [
         node

@@ -4,16 +4,11 @@ from dataclasses import replace
 from typing import TypeVar
 
 from opgen import dtypes
-from opgen.dtypes import INDEX
 from opgen.graph import expr
-from opgen.graph.assumptions import divides
 from opgen.graph.expr import ZERO, Expr
 from opgen.plan.kernels import Kernel
-from opgen.plan.memory import Buffer, on_device
-
-ACCESS_BYTES = 16
-# The position within a thread's vector. Its extent is left open, since the width varies.
-LANE = Expr.make("var", (), INDEX, ("lane", expr.index(2**62)))
+from opgen.plan.memory import on_device
+from opgen.plan.packs import ACCESS_BYTES, LANE, Packer, is_settled_by_lane
 
 K = TypeVar("K", bound=Kernel)
 
@@ -49,47 +44,37 @@ def vectorised(kernel: K, width: int, labels: dict[Expr, str]) -> K:
     if width == 1:
         return kernel
 
-    def is_multiple(value: Expr) -> bool:
-        return all(
-            kernel.column in monomial or divides(width, expr.product(a for a in monomial if a.on_host) * scale)
-            for monomial, scale in expr.terms(value).items()
-        )
+    packer = Packer(kernel.column, kernel.columns, width)
 
-    def first_of(ramp: Expr) -> Expr | None:
-        """Where `ramp` counts up from a multiple of the width: that multiple."""
-        start = ramp - LANE
-        return start if LANE not in start.variables and is_multiple(start) else None
+    def widened(formulas: list[Expr]) -> list[Expr]:
+        formulas = expr.rewrite(formulas, {kernel.column: kernel.column + LANE}, labels, packer.shared)
+        return expr.rewrite(formulas, {}, labels, packer.loads_in(formulas))
 
-    def packed_address(buffer: Buffer, address: Expr) -> Expr | None:
-        is_aligned = buffer.alignment >= min(ACCESS_BYTES, width * dtypes.itemsize(buffer.dtype))
-        is_whole_words = width.bit_count() == 1 or width * dtypes.itemsize(buffer.dtype) % ACCESS_BYTES == 0
-        return first_of(address) if is_aligned and is_whole_words else None
-
-    def refined(value: Expr) -> Expr:
-        if LANE not in value.variables or value.op not in ("load", "quotient", "less", "greater_equal"):
-            return value
-        first, second = value.args
-        if first.dtype != INDEX or LANE in second.variables:
-            return value
-        if value.op != "load":
-            start = first_of(first)
-            return expr.rebuild(value, (start, second)) if start is not None and is_multiple(second) else value
-        if (start := packed_address(value.attr, first)) is None:
-            return value
-        return Expr.make("element", (Expr.make("pack", (start, second), value.dtype, value.attr), LANE), value.dtype)
-
-    result = kernel.rewritten(lambda found: expr.rewrite(found, {kernel.column: kernel.column + LANE}, labels, refined))
+    result = kernel.rewritten(widened)
     for at, store in enumerate(result.stores):
-        if LANE not in store.condition.variables and (start := packed_address(store.buffer, store.address)) is not None:
+        if (
+            LANE not in store.condition.variables
+            and (start := packer.start_of(store.buffer, store.address)) is not None
+        ):
             result.stores[at] = replace(store, address=start, packed=True)
     return result
+
+
+def _is_for_every_lane(access: Expr) -> bool:
+    is_for_some = access.op == "load" and any(map(is_settled_by_lane, expr.conjuncts(access.args[1])))
+    return LANE in access.variables and not is_for_some
+
+
+def is_plain(kernel: Kernel) -> bool:
+    """Whether the formulas also hold for vectors of one element."""
+    return all(each.args[1] is LANE for each in on_device(kernel.formulas()) if each.op == "element")
 
 
 def cost(kernel: Kernel, width: int) -> float:
     """Memory instructions and divisions per element."""
     costly = [each for each in on_device(kernel.formulas()) if each.op in ("load", "pack", "quotient", "search")]
     costly += [store.address for store in kernel.stores]
-    return sum(1 if LANE in each.variables else 1 / width for each in costly)
+    return sum(1 if _is_for_every_lane(each) else 1 / width for each in costly if not is_settled_by_lane(each))
 
 
 def vector_loads(kernel: Kernel, along: Expr | None = None) -> int:
@@ -99,4 +84,4 @@ def vector_loads(kernel: Kernel, along: Expr | None = None) -> int:
     """
     loads = [each for each in on_device(kernel.formulas()) if each.op in ("load", "pack")]
     loads = [each for each in loads if along is None or along in each.variables] or loads
-    return max(1, sum(2 if LANE in each.variables else each.op == "pack" for each in loads))
+    return max(1, sum(2 if _is_for_every_lane(each) else each.op == "pack" for each in loads))

@@ -8,18 +8,19 @@ from typing import Any
 
 from opgen.dtypes import INDEX, itemsize
 from opgen.graph.dag import walk
-from opgen.graph.expr import TRUE, ZERO, Expr, rewrite
+from opgen.graph.expr import ONE, TRUE, ZERO, Expr, apply, const, rewrite
 from opgen.graph.node import Node
 from opgen.plan.kernels import Accumulator, Grouped, Kernel, Map, Rows, Runs, Segments, Sort, Test
 from opgen.plan.memory import Buffer, on_device
+from opgen.plan.packs import LANE
 from opgen.plan.patterns.step import Step
 from opgen.plan.planner import Plan
-from opgen.plan.vectors import LANE
 from opgen.render.environment import environment
 from opgen.render.hole import Effect, Hole, start_function
 from opgen.render.symbols import Member, Symbols, c_type
 
 _MATH = re.compile(r"\b(wrap_|floor_|shift_|sign_of|invert|reciprocal_sqrt|softplus|log_add_exp|sigmoid|dither)")
+_LIVE = Expr.make("var", (), "bool", ("live", ZERO))
 
 
 @dataclass(frozen=True)
@@ -120,12 +121,17 @@ class _Context:
 
 
 def _accumulate(
-    hole: Hole, accumulators: Sequence[Accumulator], per_lane: Callable[[Node], bool], first_line: str = ""
+    hole: Hole,
+    accumulators: Sequence[Accumulator],
+    per_lane: Callable[[Node], bool],
+    first_line: str = "",
+    also: Sequence[Effect] = (),
 ) -> dict[str, str]:
     """The code that adds a batch to the accumulators, and then the code for those that follow a maximum."""
-    hole.prepare([part for each in accumulators for part in (each.value, each.mask)])
+    read = [part for each in accumulators for part in (each.value, each.mask)]
+    hole.prepare(read + [part for each in also for part in each.formulas])
     loads = hole.take()
-    additions: dict[bool, list[Effect]] = {False: [], True: []}
+    additions: dict[bool, list[Effect]] = {False: list(also), True: []}
     for each in accumulators:
         formulas = (each.value, *([each.position] if each.node.mode.startswith("arg") else []))
         form = f"{hole.totals[each.node]}.add({', '.join(['{}'] * len(formulas))});"
@@ -147,18 +153,43 @@ def _check(tests: Sequence[Test], context: _Context) -> dict[str, Any]:
     return {"tests": filled}
 
 
+def _without_branches(kernel: Rows) -> Rows:
+    """Computing a few elements in vain costs less than a branch, and lets later phases use its values again."""
+
+    def or_zero(value: Expr, mask: Expr = TRUE) -> Expr:
+        return apply("where", _LIVE & mask, value, const(0, value.dtype))
+
+    accumulators = [
+        replace(each, value=or_zero(each.value, each.mask), mask=TRUE)
+        if each.node.mode == "sum"
+        else replace(each, mask=_LIVE & each.mask)
+        for each in kernel.accumulators
+    ]
+    stores = [
+        replace(each, value=or_zero(each.value))
+        if each.sums_rows
+        else replace(each, condition=_LIVE & each.condition)
+        if each.per_column
+        else each
+        for each in kernel.stores
+    ]
+    return replace(kernel, accumulators=accumulators, stores=stores)
+
+
 def _rows(kernel: Rows, context: _Context) -> dict[str, Any]:
     declared = context.declare(kernel.accumulators)
-    totals = {node: each.name for node, each in declared.items()}
+    totals = {node: each.lane for node, each in declared.items()}
     phase_of: dict[Node, int] = {}
     for each in kernel.accumulators:
         earlier = [phase_of[part.attr] for part in walk([each.value, each.mask]) if part.op == "total"]
         phase_of[each.node] = phase_of[each.follows] if each.follows else max(earlier, default=-1) + 1
 
-    variables = {kernel.row: "row", kernel.column: "column[u]"}
+    variables = {kernel.row: "row", kernel.column: "column[u]", _LIVE: "live[u]"}
+    is_branch_free = not context.has_lanes or kernel.inner is not ONE
+    kernel = _without_branches(kernel) if is_branch_free else kernel
 
     def new_hole() -> Hole:
-        return Hole(context.symbols, variables, totals)
+        return Hole(context.symbols, variables, totals, is_branch_free=is_branch_free)
 
     shared = new_hole()
     hole_for_phase: Callable[[], Hole] = (lambda: shared) if context.step.settings["resident"] else new_hole
@@ -187,7 +218,7 @@ def _rows(kernel: Rows, context: _Context) -> dict[str, Any]:
 
 def _prefetches(kernel: Kernel, formulas: Sequence[Expr], symbols: Symbols) -> list[Effect]:
     """For what `formulas` and adding stores read, at addresses that are known as soon as the row is."""
-    reads = [each for each in on_device(formulas) if each.op in ("load", "pack") and each.args[1] is TRUE]
+    reads = [each for each in on_device(formulas) if each.op in ("load", "pack") and each.args[-1] is TRUE]
     places = [(each.attr, each.args[0]) for each in reads]
     places += [(store.buffer, store.address) for store in kernel.stores if store.adds]
     return [
@@ -206,6 +237,14 @@ def _state_alignment(declared: Mapping[Node, _Declared], width: int) -> int:
     return max(math.gcd(size, 16), *(each.alignment for each in declared.values()))
 
 
+def _stores(kernel: Grouped, hole: Hole, column: str, after_loads: str = "") -> str:
+    hole.prepare([part for each in kernel.stores for part in each.formulas])
+    lines = [hole.take(), after_loads, hole.run([], [each for each in kernel.stores if each.per_column], "")]
+    if per_row := [each for each in kernel.stores if not each.per_column]:
+        lines.append(hole.run([], per_row, f"if ({column} > 0) continue;"))
+    return "\n".join(filter(None, lines))
+
+
 def _grouped(kernel: Grouped, context: _Context, row: str, first_line: str) -> dict[str, Any]:
     symbols = context.symbols
     declared = context.declare(kernel.accumulators)
@@ -222,16 +261,13 @@ def _grouped(kernel: Grouped, context: _Context, row: str, first_line: str) -> d
         adding = _accumulate(hole, [each], lambda node: context.has_lanes)["accumulate"]
         lines += [f"{along_row[each.node].type} {name};", f"{name}.clear();", adding, f"merge_group({name});"]
     whole_rows = isinstance(kernel, Runs) and kernel.row_width is not None
-    hole.prepare([part for each in kernel.stores for part in each.formulas])
     # One lane may overwrite what all of them read.
-    lines += [hole.take(), "__syncwarp(group_lanes());" * whole_rows]
-    lines.append(hole.run([], [each for each in kernel.stores if each.per_column], ""))
-    if per_row := [each for each in kernel.stores if not each.per_column]:
-        lines.append(hole.run([], per_row, "if (column[u] > 0) continue;"))
+    lines.append(_stores(kernel, hole, "column[u]", "__syncwarp(group_lanes());" * whole_rows))
     return {
         "accumulators": list(declared.values()),
         **_accumulate(accumulate, kernel.accumulators, lambda node: declared[node].is_vector or in_runs, first_line),
-        "finish": "\n".join(filter(None, lines)),
+        "may_give_up": accumulate.has_exits,
+        "finish": "\n".join(lines),
         "state_alignment": _state_alignment(declared, int(context.step.settings["VEC"])),
         "whole_rows": whole_rows,
         "by_slices": symbols.divisor(context.step.sizes["slices"], "slices"),
@@ -260,6 +296,23 @@ def _few(kernel: Runs, context: _Context) -> dict[str, Any]:
     return _runs(kernel, context) | {"keys": keys, "payload": payload}
 
 
+def _windows(kernel: Runs, context: _Context) -> dict[str, Any]:
+    symbols, declared = context.symbols, context.declare(kernel.accumulators)
+
+    def hole(variable: Expr, text: str, state: str) -> Hole:
+        totals = {node: f"{state}.{each.name}" for node, each in declared.items()}
+        return Hole(symbols, {variable: text, kernel.column: "column"}, totals)
+
+    key = Effect("key[u] = {};", (kernel.sort.key,), False)
+    return {
+        "accumulators": list(declared.values()),
+        **_accumulate(hole(kernel.entry, "entry[u]", "state[u]"), kernel.accumulators, lambda node: False, also=[key]),
+        "finish": _stores(kernel, hole(kernel.row, "row[u]", "states[row[u] - low]"), "column"),
+        "state_alignment": _state_alignment(declared, 1),
+        **{f"by_{name}": symbols.divisor(context.step.sizes[name], name) for name in ("windows", "batch_rows")},
+    }
+
+
 def _sort(sort: Sort, context: _Context) -> dict[str, Any]:
     pair = Effect("pairs[u] = {{Key({}), Key({})}};", (sort.key, sort.payload), False)
     return {"pairs": Hole(context.symbols, {sort.entry: "entry[u]"}).run([pair], (), "")}
@@ -272,5 +325,6 @@ _HOLES: dict[str, Callable[[Any, _Context], dict[str, Any]]] = {
     "segments": _segments,
     "runs": _runs,
     "few": _few,
+    "windows": _windows,
     "sort": _sort,
 }

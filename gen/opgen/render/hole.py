@@ -12,12 +12,13 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from opgen.dtypes import INDEX
+from opgen.functions import FUNCTIONS
 from opgen.graph.dag import walk
 from opgen.graph.expr import TRUE, Expr
 from opgen.graph.node import Node
 from opgen.plan.kernels import Store
 from opgen.plan.memory import Offsets
-from opgen.plan.vectors import LANE
+from opgen.plan.packs import LANE, WIDTH
 from opgen.render import expressions
 from opgen.render.symbols import Symbols, c_type
 
@@ -50,19 +51,23 @@ class Hole:
         totals: Mapping[Node, str] | None = None,
         may_give_up: bool = False,
         pools_rows: bool = False,
+        is_branch_free: bool = False,
     ) -> None:
         """`variables` gives each loop variable's text; those that end in `[u]` differ between items.
 
         With `may_give_up`, code that is not CAREFUL returns false at a failed check, so what follows needs no guards.
         With `pools_rows`, vectors at a checked index are read as rows of a table.
+        With `is_branch_free`, the statements also run for items that are not live, and must test for that themselves.
         """
         self.may_give_up = may_give_up
+        self.has_exits = False  # whether any of the code so far may give up
         self.pools_rows = pools_rows
+        self.is_branch_free = is_branch_free
         self.symbols = symbols
         self.totals = totals or {}
         variables = {each: text for each, text in variables.items() if each.op == "var"}
         self.item_variables = frozenset(each for each, text in variables.items() if text.endswith("[u]"))
-        self.outer = _Scope(known={**variables, LANE: "idx(w)" if symbols.is_wide else "w"})
+        self.outer = _Scope(known={**variables, LANE: "idx(w)" if symbols.is_wide else "w", WIDTH: "VEC"})
         self.scopes = {"outer": self.outer}
         self.uses: Counter[Expr] = Counter()
 
@@ -71,7 +76,8 @@ class Hole:
         roots = [each for effect in effects for each in (*effect.formulas, effect.condition)]
         roots += [each for store in stores for each in store.formulas]
         self.prepare(roots)
-        with self._loop("item", "FOR(u, ITEMS) if (live[u])") if per_item is not None else contextlib.nullcontext():
+        heading = "FOR(u, ITEMS)" if self.is_branch_free else "FOR(u, ITEMS) if (live[u])"
+        with self._loop("item", heading) if per_item is not None else contextlib.nullcontext():
             scope = self._innermost()
             scope.lines += [per_item] if per_item else []
             self._effects(effects, stores)
@@ -144,7 +150,10 @@ class Hole:
             expressions.operand(text) == text and len(text) < 30
         )
         is_shared = self.uses[expr] > 1 or (label and expr.op != "const")
-        if (is_shared and not is_trivial) or len(text) > _LONGEST_INLINE:
+        # The compiler does not move a costly function out of a branch.
+        is_outside = scope is not self._innermost() or self.is_branch_free
+        is_hoisted = is_outside and expr.op in FUNCTIONS and FUNCTIONS[expr.op].is_costly
+        if is_hoisted or (is_shared and not is_trivial) or len(text) > _LONGEST_INLINE:
             name = self.symbols.name(expr, label or ("at" if expr.dtype == INDEX else "t"))
             scope.lines.append(f"const {c_type(expr.dtype)} {name} = {text};")
             text = name
@@ -168,7 +177,7 @@ class Hole:
         if op == "refused":
             return f"is_pending({self.symbols.faults('gate')})"
         if op == "element":
-            return f"{self._known(args[0])}[w]"
+            return f"{self._known(args[0])}[{'w' if args[1] is LANE else self._known(args[1])}]"
         if op in ("sum", "product"):
             return expressions.polynomial(expr, self._known)
         return expressions.function(expr, list(map(self._known, args)))
@@ -181,7 +190,7 @@ class Hole:
             hint = f"{source}_in" if source else {"check": "valid", "search": "segment"}[each.op]
             name = self.symbols.name(each, hint)
             per_lane = LANE in each.variables
-            kind = f"Pack<{c_type(each.dtype)}, VEC>" if each.op == "pack" else c_type(each.dtype)
+            kind = f"Pack<{c_type(each.dtype)}, {self.text(each.args[1])}>" if each.op == "pack" else c_type(each.dtype)
             unused = "[[maybe_unused]] " if each.op == "check" and self.uses[each] == 0 else ""
             self.outer.lines.append(f"{unused}{kind} {name}{'[ITEMS]' * per_item}{'[VEC]' * per_lane};")
             if each.op == "search":
@@ -192,6 +201,7 @@ class Hole:
             self._by_lane([(LANE in each.variables, partial(self._access, each, places[each])) for each in accesses])
         self.outer.known |= places
         if checks:
+            self.has_exits = True
             self.outer.lines.append(f"if (!CAREFUL && !({' && '.join(checks)})) return false;")
 
     def _by_lane(self, statements: Sequence[tuple[bool, Callable[[], str]]]) -> None:

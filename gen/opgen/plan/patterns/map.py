@@ -24,6 +24,7 @@ def schedule_map(kernel: Map, workspace: Workspace) -> list[Step]:
     items = max(1, (4 if looks_up else 2) // vectors.vector_loads(chosen))
     blocks, sizes = ceil_div(kernel.columns, THREADS * items * width), {"elements": kernel.columns}
     settings: dict[str, int | str] = {"VEC": width, "ITEMS": items, "transposes": False}
+    settings["has_tail"] = width > 1 and vectors.is_plain(chosen)
     if (pitch := _transposing_pitch(kernel)) is not None:
         width = next(width for width in options if divides(width, pitch))
         # A warp takes at least a sector of each line, and more where lines are long enough to fill such tiles.

@@ -3,10 +3,14 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from opgen.dtypes import itemsize
 from opgen.graph.assumptions import divides, holds, smallest
-from opgen.graph.expr import ceil_div
+from opgen.graph.expr import ONE, ZERO, Expr, ceil_div, rewrite, variable
 from opgen.plan import vectors
+from opgen.plan.frames import FEWEST_SIDE_BY_SIDE
 from opgen.plan.kernels import Rows
+from opgen.plan.memory import on_device
+from opgen.plan.packs import ACCESS_BYTES
 from opgen.plan.patterns.step import SECTOR_BYTES, THREADS, Launch, Step, Workspace
 
 MOST_LANES = 1024
@@ -19,6 +23,11 @@ class _Layout(NamedTuple):
     lanes: int
     items: int
     is_resident: bool
+
+
+def _fewest_items(count: Expr, lanes: int, most_items: int) -> int:
+    options = [n for n in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32) if n < most_items] + [most_items]
+    return smallest(options, lambda items: count < lanes * items + 1)
 
 
 def _lay_out(kernel: Rows) -> _Layout:
@@ -34,8 +43,44 @@ def _lay_out(kernel: Rows) -> _Layout:
     lanes = smallest(choices, lambda lanes: count < lanes * usual_items + 1)
     if not holds(count < lanes * most_items + 1) or any(each.follows for each in kernel.accumulators):
         return _Layout(width, lanes, usual_items, False)
-    options = [n for n in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32) if n < most_items] + [most_items]
-    return _Layout(width, lanes, smallest(options, lambda items: count < lanes * items + 1), True)
+    return _Layout(width, lanes, _fewest_items(count, lanes, most_items), True)
+
+
+def _side_by_side(kernel: Rows, workspace: Workspace) -> Step:
+    """Rows along an outer axis. A thread's vector takes in neighbouring rows, and so do neighbouring threads."""
+    rows = kernel.rows * kernel.inner
+    row = variable("row", rows)
+    parts = {kernel.row: row // kernel.inner, kernel.beside: row % kernel.inner}
+    parts.pop(ZERO, None)
+    flat = kernel.rewritten(lambda formulas: rewrite(formulas, parts, workspace.labels))
+    turned = replace(
+        flat, column=row, columns=rows, accumulators=[replace(e, per_column=True) for e in flat.accumulators]
+    )
+    size = vectors.element_bytes(turned)
+    width = next(each for each in (4, 2, 1) if each * size <= ACCESS_BYTES and divides(each, kernel.inner))
+    loads = [each for each in on_device(flat.formulas()) if each.op == "load" and {row, flat.column} <= each.variables]
+    words = sum(max(1, itemsize(each.dtype) // 4) for each in loads)
+    most_items = max(2, min(16, RESIDENT_ELEMENTS // width // max(1, words)))
+    side = FEWEST_SIDE_BY_SIDE // min(width, 2)
+    choices = [2**power for power in range((MOST_LANES // side).bit_length())]
+    lanes = smallest(choices, lambda lanes: kernel.columns < lanes * most_items + 1)
+    is_resident = holds(kernel.columns < lanes * most_items + 1)
+    items = _fewest_items(kernel.columns, lanes, most_items)
+    threads = max(THREADS, lanes * side)
+    return Step(
+        "rows",
+        replace(
+            vectors.vectorised(turned, width, workspace.labels),
+            rows=rows,
+            row=row,
+            columns=kernel.columns,
+            column=kernel.column,
+        ),
+        [Launch("rows", ceil_div(rows, threads // lanes * width), threads)],
+        {"rows": rows, "columns": kernel.columns},
+        {"VEC": width, "resident": is_resident, "side_by_side": side},
+        {"LANES": lanes, "ITEMS": items},
+    )
 
 
 def has_spare_registers(kernel: Rows) -> bool:
@@ -44,6 +89,8 @@ def has_spare_registers(kernel: Rows) -> bool:
 
 
 def schedule_rows(kernel: Rows, workspace: Workspace) -> list[Step]:
+    if kernel.inner is not ONE:
+        return [_side_by_side(kernel, workspace)]
     # The sums go where the rest of the kernel goes.
     plain = _lay_out(replace(kernel, stores=[each for each in kernel.stores if not each.sums_rows]))
     threads = max(plain.lanes, THREADS)
@@ -51,6 +98,6 @@ def schedule_rows(kernel: Rows, workspace: Workspace) -> list[Step]:
     if kernel.row_step is not None:
         sizes["row_step"] = kernel.row_step
     launch = Launch("rows", ceil_div(sizes.get("row_step", kernel.rows), threads // plain.lanes), threads)
-    settings = {"VEC": plain.width, "resident": plain.is_resident}
+    settings = {"VEC": plain.width, "resident": plain.is_resident, "side_by_side": 0}
     chosen = vectors.vectorised(kernel, plain.width, workspace.labels)
     return [Step("rows", chosen, [launch], sizes, settings, {"LANES": plain.lanes, "ITEMS": plain.items})]

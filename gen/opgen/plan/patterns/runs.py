@@ -27,7 +27,7 @@ def chunk_size(entries: int, rows: int, threads_per_entry: int, items: int) -> i
     return max(items, min(longest, entries * threads_per_entry // RESIDENT_THREADS // items * items))
 
 
-def _leaves_empty_rows_alone(kernel: Runs) -> bool:
+def leaves_empty_rows_alone(kernel: Runs) -> bool:
     """Whether no store does more than add 0 to a row that has no entries."""
     if kernel.is_lazy:
         return True
@@ -44,6 +44,12 @@ def _leaves_empty_rows_alone(kernel: Runs) -> bool:
 
     added = expr.rewrite(values, nothing, {}, keeping_zero)
     return all(store.adds for store in kernel.stores) and all(e.op == "const" and e.attr == 0 for e in added)
+
+
+def stores_across(kernel: Runs) -> bool:
+    """Whether it is neighbouring rows that are neighbours in memory, and not columns."""
+    strides = (expr.terms(each.address).get((kernel.row,)) for each in kernel.stores if each.per_column)
+    return kernel.columns is not ONE and 1 in strides
 
 
 def filling_share(filling_blocks: int, blocks: int) -> int:
@@ -67,19 +73,16 @@ def _lay_out(kernel: Runs, workspace: Workspace, most_lanes: int) -> Lanes[Runs]
 def _settings(layout: Lanes[Runs], key: int | str) -> dict[str, int | str]:
     fill_items = max(1, 4 // vectors.vector_loads(replace(layout.kernel, accumulators=[], finishing=[])))
     kernel = layout.kernel
-    across = kernel.columns is not ONE and any(
-        each.per_column and expr.terms(each.address).get((kernel.row,)) == 1 for each in kernel.stores
-    )
-    across = across and holds(kernel.columns < FEWEST_FILL_VECTORS // 2)
+    across = stores_across(kernel) and holds(kernel.columns < FEWEST_FILL_VECTORS // 2)
     own = {"ITEMS": layout.items, "FILL_ROWS": FILL_ROWS, "FILL_ITEMS": fill_items, "stores_across": across}
-    return layout.settings | own | {"Key": key, "fills": not _leaves_empty_rows_alone(kernel)}
+    return layout.settings | own | {"Key": key, "fills": not leaves_empty_rows_alone(kernel)}
 
 
 def schedule_runs(kernel: Runs, sort: Step, workspace: Workspace) -> list[Step]:
     layout = _lay_out(kernel, workspace, WARP)
     chunk = computed(chunk_size, kernel.entries, kernel.rows, layout.slices * layout.lanes, layout.items)
     tiles = ceil_div(kernel.entries, chunk * layout.groups)
-    filled = ZERO if _leaves_empty_rows_alone(kernel) else kernel.rows * (kernel.columns // layout.width)
+    filled = ZERO if leaves_empty_rows_alone(kernel) else kernel.rows * (kernel.columns // layout.width)
     fill = computed(fill_size, kernel.rows, kernel.columns // layout.width)
     filling_blocks = ceil_div(filled, fill)
     blocks = tiles * layout.slices + filling_blocks

@@ -1,0 +1,58 @@
+"""Scatters of single elements that stay close to home, which need no sort."""
+
+from opgen import dtypes
+from opgen.graph.assumptions import holds
+from opgen.graph.expr import ONE, ceil_div, computed
+from opgen.plan.frames import accumulator_bytes
+from opgen.plan.kernels import Runs
+from opgen.plan.patterns.runs import leaves_empty_rows_alone, stores_across
+from opgen.plan.patterns.step import WARP, Launch, Step
+
+THREADS = 128
+WINDOW_BYTES = 6144
+# Every window of a batch reads all of the batch's entries, so there must be few of one or of the other.
+MOST_WINDOWS_PER_BATCH = 6
+ROWS_PER_ENTRY_READ = 8
+# A warp takes its entries in turn: so many at any rate, and more only where many warps fill the card.
+USUAL_ENTRIES = 512
+MOST_ENTRIES = 16384
+ENOUGH_WARPS = 512
+
+
+def window_size(batch_rows: int, batch_entries: int, capacity: int) -> int:
+    """An equal part of a batch, or several whole ones."""
+    if batch_rows > capacity:
+        return -(-batch_rows // -(-batch_rows // capacity))
+    return batch_rows * max(1, min(capacity // batch_rows, USUAL_ENTRIES // batch_entries))
+
+
+def _state_bytes(kernel: Runs) -> int:
+    nodes = [each.node for each in kernel.accumulators]
+    alignment = max(8 if node.mode.startswith("arg") else dtypes.itemsize(node.dtype) for node in nodes)
+    return -(-sum(map(accumulator_bytes, nodes)) // alignment) * alignment
+
+
+def suits_windows(kernel: Runs) -> bool:
+    """Windows take one column at a time, so neighbouring rows must be neighbours in memory."""
+    is_local = kernel.batches is not ONE if kernel.columns is ONE else stores_across(kernel)
+    if not is_local or kernel.sort.payload is not kernel.sort.entry or leaves_empty_rows_alone(kernel):
+        return False
+    capacity = WINDOW_BYTES // _state_bytes(kernel)
+    rows, entries = kernel.rows // kernel.batches, kernel.entries // kernel.batches
+    reads_little = (rows < capacity * MOST_WINDOWS_PER_BATCH + 1) | (entries < capacity // ROWS_PER_ENTRY_READ + 1)
+    fills_card = kernel.batches * kernel.columns >= ENOUGH_WARPS
+    return holds(reads_little & ((entries < 2 * USUAL_ENTRIES + 1) | (fills_card & (entries < MOST_ENTRIES + 1))))
+
+
+def schedule_windows(kernel: Runs) -> list[Step]:
+    state_bytes = _state_bytes(kernel)
+    capacity = WINDOW_BYTES // state_bytes
+    batch_rows, batch_entries = kernel.rows // kernel.batches, kernel.entries // kernel.batches
+    window = computed(window_size, batch_rows, batch_entries, capacity)
+    windows = ceil_div(kernel.rows, window)
+    sizes = {"rows": kernel.rows, "columns": kernel.columns, "window": window, "windows": windows}
+    sizes |= {"batch_rows": batch_rows, "batch_entries": batch_entries}
+    settings = {"VEC": 1, "ITEMS": max(2, min(8, 32 // state_bytes)), "STATE_BYTES": state_bytes}
+    settings |= {"THREADS": THREADS, "CAPACITY": capacity, "PLACE_BITS": (capacity - 1).bit_length()}
+    launch = Launch("windows", ceil_div(windows * kernel.columns, THREADS // WARP), THREADS)
+    return [Step("windows", kernel, [launch], sizes, settings)]

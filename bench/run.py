@@ -32,7 +32,7 @@ import report
 import timing
 import training
 from inputs import ON_GPU
-from races import OURS, Case, Race
+from races import OURS, Call, Case, Race
 from report import Result
 
 SUITES = {
@@ -48,12 +48,14 @@ WIPING_SECONDS = 0.3
 Earlier = dict[tuple[str, str, str], Result]
 
 
-def timed(case: Case, race: Race, earlier: Earlier, seconds: float) -> Result:
+def timed(case: Case, race: Race, earlier: Earlier, peer_times: dict[Call, float], seconds: float) -> Result:
+    """`peer_times` grows, since a case's races may share their peers."""
     with opgen.deferred_checks():
         ours = {name: timing.microseconds(call, seconds) for name, call in race.ours.items()}
     if case.targets:
         ours[report.CHECKED] = timing.microseconds(race.ours[OURS], seconds)
-    peers = {name: timing.microseconds(call, seconds) for name, call in race.peers.items()}
+    peer_times |= {call: timing.microseconds(call, seconds) for call in race.peers.values() if call not in peer_times}
+    peers = {name: peer_times[call] for name, call in race.peers.items()}
     peaks = {
         name: timing.peak_bytes(call) for name, call in (race.ours | race.peers).items() if name in (OURS, "eager")
     }
@@ -62,6 +64,14 @@ def timed(case: Case, race: Race, earlier: Earlier, seconds: float) -> Result:
         peers, peaks = old.peers, old.peak_bytes | peaks
     floor = race.fewest_bytes / timing.MEMORY_RATE * 1e6
     return Result(case.group, case.name, race.name, floor, case.targets.get(race.name), ours, peers, peaks)
+
+
+def all_timed(case: Case, races: Sequence[Race], earlier: Earlier, seconds: float) -> list[Result]:
+    peer_times: dict[Call, float] = {}
+    results = [timed(case, race, earlier, peer_times, seconds) for race in races]
+    for each in results:
+        print(f"{each.time:8.0f} us against {each.best_peer:6.0f}: {each.group}, {each.case}, {each.race}", flush=True)
+    return results
 
 
 def free_memory() -> None:
@@ -102,7 +112,7 @@ def work(cases: Sequence[Case | None], options: Any, earlier: Earlier, barrier: 
     results = []
     for case, races in in_turns(cases, True):
         try:
-            results += [timed(case, race, earlier, options.seconds) for race in races]
+            results += all_timed(case, races, earlier, options.seconds)
         except torch.OutOfMemoryError:
             found.put(f"{case.name}: out of memory; use fewer workers")
     # Last of all, since a process that has been profiled launches more slowly.

@@ -2,29 +2,19 @@
 
 import contextlib
 import functools
-import statistics
-import time
 from collections.abc import Callable
 
 import torch
 
 import opgen
+from opgen.tools.timing import microseconds
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def milliseconds(call: Callable[[], object], repeats: int) -> float:
-    def loop() -> float:
-        synchronize = torch.cuda.synchronize if DEVICE == "cuda" else lambda: None
-        synchronize()
-        start = time.perf_counter()
-        for _ in range(repeats):
-            call()
-        synchronize()
-        return (time.perf_counter() - start) / repeats * 1e3
-
-    call()
-    return statistics.median(loop() for _ in range(5))
+def milliseconds(call: Callable[[], object]) -> float:
+    device, seconds = (torch.cuda, 0.1) if DEVICE == "cuda" else (torch.cpu, 0)
+    return microseconds(call, device.synchronize, seconds) / 1e3
 
 
 def compare(
@@ -49,11 +39,10 @@ def compare(
         step = functools.partial(train, model, optimizers_of(model))
         with opgen.deferred_checks():
             losses[name] = [step(number) for number in range(steps)]
-        repeats = 20 if DEVICE == "cuda" else 1
         checks = {name: opgen.deferred_checks, f"{name}, default checks": contextlib.nullcontext}
         for label, context in checks.items() if name != "PyTorch" else [(name, contextlib.nullcontext)]:
             with context():
-                times[label] = milliseconds(step, repeats), milliseconds(functools.partial(layer, model), repeats)
+                times[label] = milliseconds(step), milliseconds(functools.partial(layer, model))
 
     print(f"{'loss at step':>26}", *(f"{name:>10}" for name in losses))
     for number in (*range(0, steps - 1, max(1, steps // 5)), steps - 1):

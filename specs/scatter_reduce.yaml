@@ -16,18 +16,23 @@ options:
 outputs:
   y: T
 compute: |
-  base, values = moveaxis(x, axis, 0), moveaxis(source, axis, 0)
-  assert values.shape[1:] == base.shape[1:], "source and x may differ in size only along axis"
-  assert indices.shape in (source.shape, values.shape[:1]), "indices need the shape of source, or one entry per slice"
-  N, V, C = len(values), len(base), fold([1, *base.shape[1:]], "prod")
-  at = indices if indices.ndim == 1 else (moveaxis(indices, axis, 0).reshape(N, C), arange(C))
-  size = V if indices.ndim == 1 else (V, C)
+  slices, x_slices = moveaxis(source, axis, 0), moveaxis(x, axis, 0)
+  assert slices.shape[1:] == x_slices.shape[1:], "source and x may differ in size only along axis"
+  N, V = len(slices), len(x_slices)
+  assert indices.shape in (source.shape, (N,)), "indices need the shape of source, or one entry per slice"
+  by_slice = indices.ndim == 1
+  along = 0 if by_slice else axis % x.ndim
+  base, values = moveaxis(x, axis, along), moveaxis(source, axis, along)
+  A, C = fold([1, *base.shape[:along]], "prod"), fold([1, *base.shape[along + 1:]], "prod")
+  at = indices if by_slice else (arange(A)[:, None, None], indices.reshape(A, N, C), arange(C))
+  size = V if by_slice else (A, V, C)
   how = "sum" if mode == "mean" else mode
-  own, arrived = base.reshape(V, C), scatter_reduce(values.reshape(N, C), at, size, how)
-  count = scatter_reduce(1, at, size).reshape(V, 1 if indices.ndim == 1 else C)
+  own = base.reshape(A, V, C)
+  arrived = scatter_reduce(values.reshape((N, C) if by_slice else (A, N, C)), at, size, how).reshape(A, V, C)
+  count = scatter_reduce(1, at, size).reshape(A, V, 1 if by_slice else C)
   joined = fold([own, arrived], how) if include_self else arrived
   result = where(count > 0, joined / (count + include_self) if mode == "mean" else joined, own)
-  y = moveaxis(result.reshape(base.shape), 0, axis)
+  y = moveaxis(result.reshape(base.shape), along, axis)
 examples:
   - inputs: {x: [5, 5, 5], indices: [2, 0, 2], source: [1, 9, 3], mode: mean}
     outputs: {y: [7, 5, 3]}

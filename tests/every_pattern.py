@@ -10,8 +10,9 @@ import pytest
 import opgen
 import test_embedding_bag as bags
 import test_lookup_ops as lookups
+import test_neighbours as neighbours
 import test_optimizers as optimizers
-from helpers import integers, normal
+from helpers import ROOT, integers, normal
 from opgen import ops
 from opgen.plan import column_sums
 
@@ -27,13 +28,21 @@ def good_calls(on):
     # Sums down the columns inside a row kernel.
     with mock.patch.object(column_sums, "FEWEST_ELEMENTS", 0):
         on.gradients(ops.rms_norm, normal((67, 300)), normal(300))
-    # Vectors along few long rows, many streamed rows, transposing tiles, and a fill across the rows.
+    # Vectors along few long rows, many streamed rows, and transposing tiles.
     for x in (normal((2, 40008)), np.broadcast_to(normal(32772), (96, 32772))):
         np.testing.assert_allclose(on(ops.logsumexp, x), np.log(np.exp(x.astype(float)).sum(1)), rtol=1e-6)
     x = np.abs(normal((67, 70)))
     assert (on(ops.relu, x.T) == x.T).all()
-    at = integers(70, 9)
-    assert (on.gradients(ops.gather, x, at, axis=1)[1]["x"] == np.bincount(at, minlength=70)).all()
+    # Windows, and a fill across the rows.
+    for width, count in ((2001, 300), (70, 1100)):
+        at = integers(width, count)
+        gradient = on.gradients(ops.gather, normal((9, width)), at, axis=1)[1]["x"]
+        assert (gradient == np.bincount(at, minlength=width)).all()
+    # Rows side by side; a stencil's neighbours, and interleaved pairs.
+    for shape in ((2, 70, 36), (1, 600, 17)):
+        neighbours.test_the_gradient_of_a_softmax_over_an_outer_axis(on, shape)
+    on.gradients(opgen.load(ROOT / "examples/specs/heat_step.yaml"), normal((5, 24)))
+    on.gradients(opgen.load(ROOT / "examples/specs/rope.yaml"), normal((3, 2, 8)), np.arange(3))
 
 
 def bad_calls(on):
@@ -51,6 +60,9 @@ def bad_calls(on):
                 for checks in (opgen.deferred_checks, contextlib.nullcontext)[: 1 + (on.name == "gpu")]:
                     with pytest.raises((IndexError, ValueError)), checks():
                         call()
+    saved = on.put({"x": normal((40, 7)), "indices": integers(2**40, (40, 9)) - 2**39})
+    with pytest.raises(IndexError):
+        opgen.backward(ops.take_along_axis, saved, on.put(normal((40, 9))))
 
 
 def main(on):

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 import opgen
-from opgen import dtypes, oracle
+from opgen import dtypes, oracle, resources
+from opgen.op import op_of
 from opgen.testing import devices
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -36,6 +37,18 @@ class Host(devices.Host, Calls):
 
 class Gpu(devices.Gpu, Calls):
     pass
+
+
+def fresh(name):
+    """A bundled op that has not been called yet."""
+    return opgen.load(resources.SPECS / f"{name}.yaml")
+
+
+def last_steps(op):
+    """The plan of the op's one backward call, or else of its one forward call."""
+    routines = [routine for routine, _ in op_of(op).backward.requests.values()] or [op_of(op).plain]
+    (prepared,) = routines[0].prepared.values()
+    return [kernel.step for kernel in prepared.loaded.program.kernels]
 
 
 def normal(shape, dtype="float32", seed=0):

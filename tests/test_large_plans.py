@@ -4,22 +4,11 @@ import numpy as np
 import pytest
 
 import opgen
-from helpers import ROOT, assert_close, normal, wide
+from helpers import ROOT, assert_close, fresh, last_steps, normal, wide
 from opgen import resources
-from opgen.op import op_of
 from opgen.plan import column_sums, planner, staging
 from opgen.plan.memory import on_device
 from opgen.testing import check_op
-
-
-def fresh(name):
-    return opgen.load(resources.SPECS / f"{name}.yaml")
-
-
-def templates(op):
-    routines = [routine for routine, _ in op_of(op).backward.requests.values()] or [op_of(op).plain]
-    (prepared,) = routines[0].prepared.values()
-    return [kernel.step for kernel in prepared.loaded.program.kernels]
 
 
 @pytest.mark.parametrize(("rows", "width"), [(2, 8), (70, 3), (131, 100), (50, 2052)])
@@ -27,7 +16,7 @@ def test_a_norm_sums_its_weight_gradients_while_it_reads_the_rows(on, monkeypatc
     monkeypatch.setattr(column_sums, "FEWEST_ELEMENTS", 0)
     op, x, dy = fresh("layer_norm"), normal((rows, width)), normal((rows, width), "float32", 1)
     gradients = on.vjp(op, x, normal(width), normal(width))[1](dy)
-    assert any(store.sums_rows for store in templates(op)[0].work.stores)
+    assert any(store.sums_rows for store in last_steps(op)[0].work.stores)
     centred = wide(x) - wide(x).mean(1, keepdims=True)
     scale = 1 / np.sqrt((centred**2).mean(1, keepdims=True) + 1e-5)
     magnitude = np.abs(dy) * (np.abs(x) + np.abs(x).mean(1, keepdims=True)) * scale
@@ -40,7 +29,7 @@ def test_a_transposed_operand_of_a_reduction_is_copied_first(on, monkeypatch, ax
     monkeypatch.setattr(staging, "FEWEST_ELEMENTS", 0)
     op, x = fresh("logsumexp"), normal((100, 72)).T
     assert_close(on(op, x, axis), np.log(np.exp(wide(x)).sum(axis)))
-    assert templates(op)[0].template == "map"
+    assert last_steps(op)[0].template == "map"
 
 
 @pytest.mark.parametrize("length", [40000, 40002, 70001])
@@ -74,4 +63,4 @@ def test_costly_values_that_many_rows_share_are_computed_once(on, monkeypatch):
     op = opgen.load(ROOT / "examples/specs/rope.yaml")
     assert check_op(op, device=on.name).calls
     on(op, normal((2, 5, 4, 6)), np.arange(5))
-    assert not {"sin", "cos", "power"} & {each.op for each in on_device(templates(op)[-1].work.formulas())}
+    assert not {"sin", "cos", "power"} & {each.op for each in on_device(last_steps(op)[-1].work.formulas())}

@@ -1,7 +1,7 @@
 """An op's backward function: from what the caller asks for to the routine that gives it."""
 
 import functools
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from opgen.errors import did_you_mean
@@ -10,7 +10,8 @@ from opgen.graph.arguments import regrouped
 from opgen.row_tasks import RowGradients, RowsOfEntries, distinct_names, update_prefix
 from opgen.runtime.keys import reading, without_sizes
 from opgen.runtime.libraries import library_of
-from opgen.runtime.routine import Routine, remembered
+from opgen.runtime.recent import Recent
+from opgen.runtime.routine import Routine
 from opgen.spec.model import Spec
 from opgen.tasks import SCALE, Backward, into_name
 
@@ -51,8 +52,8 @@ class BackwardFunction:
         self.op, self.name = op, op.spec.name
         self.defaults = {each.name: _REQUIRED if each.required else each.python_default for each in op.spec.parameters}
         self.takes_lists = any(declared.is_list for declared in op.spec.arrays.values())
-        self.requests: dict[Hashable, tuple[Routine, tuple[str, ...]]] = {}
-        self.forms: dict[Hashable, tuple[Routine, tuple[str, ...]]] = {}
+        self.requests: Recent[tuple[Routine, tuple[str, ...]]] = Recent()
+        self.forms: Recent[tuple[Routine, tuple[str, ...]]] = Recent()
 
     def __call__(
         self,
@@ -86,8 +87,8 @@ class BackwardFunction:
         if not (found := self.requests.get((key, asked))):
             if not (found := self.forms.get(form := (without_sizes(key), asked))):
                 found = self._routine(saved, wrt, into, tuple(rows), tuple(optimizers), is_trusted)
-                remembered(self.forms, form, found)
-            remembered(self.requests, (key, asked), found)
+                self.forms.keep(form, found)
+            self.requests.keep((key, asked), found)
         routine, given = found
         prepared = routine.find(values, key, data, arrays)
         results = prepared.run(data, arrays)

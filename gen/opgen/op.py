@@ -4,7 +4,7 @@ import collections
 import functools
 import sys
 import types
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,7 +15,8 @@ from opgen.graph.arguments import Layout, Standin, members, regrouped
 from opgen.runtime.keys import Key, read, reading, without_sizes
 from opgen.runtime.libraries import Detour, library_of
 from opgen.runtime.prepared import Prepared
-from opgen.runtime.routine import Routine, remembered
+from opgen.runtime.recent import Recent
+from opgen.runtime.routine import Routine
 from opgen.spec.model import Spec
 from opgen.tasks import Forward, Task, out_name, saved_name
 
@@ -61,9 +62,9 @@ class Op:
         self.routine = functools.cache(self._new_routine)
         self.plain = self.routine(Forward(), self.out_names)
         self.only_updates = all(output.in_place for output in spec.outputs)
-        self.detours: dict[Hashable, Detour | None] = {}
-        self.routes: dict[Hashable, _Route] = {}
-        self.savings: dict[Hashable, _Saving] = {}
+        self.detours: Recent[Detour | None] = Recent()
+        self.routes: Recent[_Route] = Recent()
+        self.savings: Recent[_Saving] = Recent()
         self.list_names = [each.name for each in spec.parameters if getattr(each.type, "is_list", False)]
         self.backward = BackwardFunction(self)
         self.bind: Callable[..., tuple[Any, ...]] = tuple
@@ -104,8 +105,8 @@ class Op:
     def _new_route(self, key: Key, arrays: list[Any]) -> _Route:
         if (detour := self.detours.get(form := without_sizes(key), ...)) is ...:
             library = library_of(type(arrays[0])) if arrays else None
-            detour = remembered(self.detours, form, library.detour(self, arrays) if library else None)
-        return remembered(self.routes, key, _Route(detour))
+            detour = self.detours.keep(form, library.detour(self, arrays) if library else None)
+        return self.routes.keep(key, _Route(detour))
 
     def packed(self, outputs: Sequence[Any]) -> Any:
         return outputs[0] if len(self.output_names) == 1 else self.Outputs(*outputs)
@@ -139,7 +140,7 @@ class Op:
         key, data, arrays = reading(values := self.with_outs(values))
         if not (saving := self.savings.get(key)):
             routine = self.routine(Forward(self.default_wrt(saved)), self.out_names)
-            saving = remembered(self.savings, key, _saving(routine, routine.find(values, key, data, arrays), saved))
+            saving = self.savings.keep(key, _saving(routine, routine.find(values, key, data, arrays), saved))
         prepared = saving.routine.find(values, key, data, arrays)
         results = prepared.run(data, arrays)
         for name, standins in saving.standins:

@@ -1,4 +1,4 @@
-// ---- What only some cards can do; elsewhere these do nothing ----
+// ---- What only some cards can do, each with a form that works anywhere ----
 
 // A kernel may be started while the one before it still runs, which hides the cost of its launch.
 DEVICE void await_earlier_kernels() {
@@ -23,5 +23,18 @@ DEVICE void prefetch(const void* address) {
 DEVICE void keep_loads_above() {
 #ifdef __CUDA_ARCH__
   __syncwarp(__activemask());
+#endif
+}
+
+// For 1 <= b <= 2, which needs none of a division's special cases.
+DEVICE f64 divide_by_moderate(f64 a, f64 b) { return a / b; }
+DEVICE f32 divide_by_moderate(f32 a, f32 b) {
+#ifdef __CUDA_ARCH__
+  f32 inverse;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(b));
+  const f32 rough = a * inverse;
+  return fmaf(fmaf(-b, rough, a), inverse, rough);
+#else
+  return a / b;
 #endif
 }

@@ -41,14 +41,24 @@ template <class T> DEVICE T floor_divide(T a, T b) {
 }
 
 template <class T> DEVICE T reciprocal_sqrt(T a) { return T(1) / sqrt(a); }
-template <class T> DEVICE T softplus(T a) { return maximum(a, T(0)) + log1p(exp(-fabs(a))); }
+
+// For 0 <= x <= 1, where a minimax polynomial is within two ulps, at a third of the general function's cost.
+DEVICE f64 small_log1p(f64 x) { return log1p(x); }
+DEVICE f32 small_log1p(f32 x) {
+  const f32 terms[] = {-0.03006574f, 0.079204455f, -0.13753796f, 0.19153652f, -0.24857163f, 0.33321324f, -0.49999648f};
+  f32 rest = 0.0053648106f;
+  FOR(i, 7) rest = rest * x + terms[i];
+  return x + x * x * rest;
+}
+
+template <class T> DEVICE T softplus(T a) { return maximum(a, T(0)) + small_log1p(exp(-fabs(a))); }
 template <class T> DEVICE T log_add_exp(T a, T b) {
-  return maximum(a, b) + log1p(exp(a == b ? T(0) : -fabs(a - b)));
+  return maximum(a, b) + small_log1p(exp(a == b ? T(0) : -fabs(a - b)));
 }
 
 template <class T> DEVICE T sigmoid(T a) {
   const T small = exp(-fabs(a));
-  return (a >= T(0) ? T(1) : small) / (T(1) + small);
+  return divide_by_moderate(a >= T(0) ? T(1) : small, T(1) + small);
 }
 
 // Rounds to float16 (13 bits fewer) or bfloat16 (16), away from zero with the probability that keeps the mean.

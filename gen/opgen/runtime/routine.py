@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -15,21 +15,11 @@ from opgen.runtime.keys import Key, reading, without_sizes
 from opgen.runtime.libraries import Library
 from opgen.runtime.overlap import Found, overlaps_itself
 from opgen.runtime.prepared import Prepared
+from opgen.runtime.recent import Recent
 from opgen.runtime.signature import Signature
 from opgen.runtime.variant import Loaded, Variant
 from opgen.spec.model import Choice, Spec
 from opgen.tasks import Task, label_of
-
-MOST_KEYS = 1024
-V = TypeVar("V")
-
-
-def remembered(known: dict[Hashable, V], key: Hashable, value: V) -> V:
-    """Ever-changing shapes must not leak memory, and what is forgotten is quick to make again."""
-    if len(known) >= MOST_KEYS:
-        known.clear()
-    known[key] = value
-    return value
 
 
 @dataclass(slots=True)
@@ -54,8 +44,8 @@ class Routine:
             self.parameters |= {update_prefix(table) + each.name: each for each in optimizer.parameters}
         self.choices = [names.index(name) for name, each in self.parameters.items() if isinstance(each.type, Choice)]
         self.variants: dict[Hashable, list[Variant]] = {}
-        self.forms: dict[Hashable, _Form] = {}
-        self.prepared: dict[Hashable, Prepared] = {}
+        self.forms: Recent[_Form] = Recent()
+        self.prepared: Recent[Prepared] = Recent()
 
     def run(self, values: Sequence[Any]) -> tuple[Sequence[Any], Prepared]:
         """The results, in the order of the task's goal."""
@@ -64,10 +54,10 @@ class Routine:
         return prepared.run(data, arrays), prepared
 
     def find(self, values: Sequence[Any], key: Key, data: list[Any], arrays: list[Any]) -> Prepared:
-        prepared = self.prepared.get(key) or remembered(self.prepared, key, self._prepare(values, key, arrays, ()))
+        prepared = self.prepared.get(key) or self.prepared.keep(key, self._prepare(values, key, arrays, ()))
         if prepared.find_overlaps and (found := prepared.find_overlaps(data)):
             known = self.prepared.get((key, found))
-            return known or remembered(self.prepared, (key, found), self._prepare(values, key, arrays, found))
+            return known or self.prepared.keep((key, found), self._prepare(values, key, arrays, found))
         return prepared
 
     def _prepare(self, values: Sequence[Any], key: Key, arrays: list[Any], found: Found) -> Prepared:
@@ -76,7 +66,7 @@ class Routine:
         form_key = without_sizes(key), *choices
         known = self.forms.get(form_key)
         try:
-            form = known or remembered(self.forms, form_key, self._checked(values, key, arrays))
+            form = known or self.forms.keep(form_key, self._checked(values, key, arrays))
             leaves = form.leaves_for(key)
         except (TypeError, ValueError) as error:
             raise type(error)(f"{self.spec.name}: {error}") from None

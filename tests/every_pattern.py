@@ -28,8 +28,8 @@ def good_calls(on):
     # Sums down the columns inside a row kernel.
     with mock.patch.object(column_sums, "FEWEST_ELEMENTS", 0):
         on.gradients(ops.rms_norm, normal((67, 300)), normal(300))
-    # Vectors along few long rows, many streamed rows, and transposing tiles.
-    for x in (normal((2, 40008)), np.broadcast_to(normal(32772), (96, 32772))):
+    # Vectors along few long rows, many streamed rows, their ragged ends, and transposing tiles.
+    for x in (normal((2, 40008)), np.broadcast_to(normal(32772), (96, 32772)), normal((97, 32771))):
         np.testing.assert_allclose(on(ops.logsumexp, x), np.log(np.exp(x.astype(float)).sum(1)), rtol=1e-6)
     x = np.abs(normal((67, 70)))
     assert (on(ops.relu, x.T) == x.T).all()

@@ -32,6 +32,31 @@ def test_a_transposed_operand_of_a_reduction_is_copied_first(on, monkeypatch, ax
     assert last_steps(op)[0].template == "map"
 
 
+@pytest.mark.parametrize(("length", "dtype"), [(32771, "float16"), (32770, "float32"), (40001, "float64")])
+def test_long_rows_of_odd_length_move_in_vectors(on, define, length, dtype):
+    op = define("""
+        name: long_rows
+        inputs:
+          x: T[R, C]
+          other: T[R, C]
+          weight: T[C]
+        outputs:
+          y: T[R, C]
+          best: index[R]
+        compute: |
+          y = weight * other + sum(exp(x - max(x, 1, keepdims=True)), 1, keepdims=True)
+          best = argmax(x * other, 1)
+    """)
+    x, other, weight = normal((97, length), dtype), normal((97, length), dtype, 1), normal(length, dtype, 2)
+    # The ends are where an element could be lost.
+    x[::2, 0], x[1::2, -1] = 9, 9
+    y, best = on(op, x, other, weight)
+    total = np.exp(wide(x) - 9).sum(1, keepdims=True)
+    assert_close(y, wide(weight) * other + total, np.abs(wide(weight) * other) + total)
+    assert best.tolist() == (wide(x) * other).argmax(1).tolist()
+    assert [step.settings["ragged"] for step in last_steps(op)] == [True]
+
+
 @pytest.mark.parametrize("length", [40000, 40002, 70001])
 def test_few_long_rows_are_spread_over_blocks(on, define, length):
     op = define("""

@@ -40,6 +40,9 @@ template <class T> DEVICE T infinity() { return T(bit_cast<f32>(0x7f800000u)); }
 template <class T> DEVICE T invalid() { return bit_cast<T>(BitsOf<T>(is_float<T> ? ~0ull : 0)); }
 template <class T> DEVICE T poison(bool valid, T x) { return valid ? x : invalid<T>(); }
 
+// With `?:` on two packs, the compiler would choose between their addresses, and so move them out of registers.
+template <class T> DEVICE T either(bool first, T a, T b) { return first ? a : b; }
+
 template <class T> DEVICE T highest() {
   if constexpr (is_float<T>) return infinity<T>();
   else return T(BitsOf<T>(~0ull) >> (T(-1) < T(0)));

@@ -1,19 +1,21 @@
 """What is quicker to put in scratch memory first, though it could fuse into its consumers."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from opgen.functions import FUNCTIONS
 from opgen.graph import expr
 from opgen.graph.assumptions import holds
-from opgen.graph.expr import ONE
+from opgen.graph.expr import ONE, ZERO
 from opgen.graph.node import REDUCING, Node
-from opgen.plan.kernels import Grouped, Kernel, Rows, Runs
-from opgen.plan.memory import Storage, on_device
+from opgen.plan.kernels import Grouped, Kernel, Map, Rows, Runs
+from opgen.plan.memory import Buffer, Storage, on_device
 from opgen.plan.patterns.windows import suits_windows
 
 FEWEST_ELEMENTS = 2**20
 FEWEST_COLUMNS = 32
 FEWEST_REPEATS = 8
+FEWEST_READS = 4
 
 
 def repeated(nodes: Sequence[Node], stored: Mapping[Node, Storage]) -> list[Node]:
@@ -37,22 +39,26 @@ def repeated(nodes: Sequence[Node], stored: Mapping[Node, Storage]) -> list[Node
     return found
 
 
+def _read_across(kernel: Kernel) -> list[Buffer]:
+    loads = [each for each in on_device(kernel.formulas()) if each.op == "load"]
+    if isinstance(kernel, Map):
+        # A map transposes in registers, which have no room for a whole stencil.
+        counts = Counter(each.attr for each in loads if kernel.column in each.variables)
+        return [buffer for buffer, count in counts.items() if count >= FEWEST_READS]
+    if isinstance(kernel, Runs) and suits_windows(kernel):
+        return []
+    along, by_lane, lanes = kernel.entry if isinstance(kernel, Grouped) else kernel.row, kernel.column, kernel.columns
+    if isinstance(kernel, Rows) and kernel.inner is not ONE:
+        along, by_lane, lanes = kernel.column, kernel.beside, kernel.inner
+    across = [each for each in loads if expr.terms(each.args[0]).get((along,)) == 1 and by_lane in each.variables]
+    return [each.attr for each in across if holds(lanes >= FEWEST_COLUMNS)]
+
+
 def read_across(kernels: Sequence[Kernel], stored: Mapping[Node, Storage]) -> list[Node]:
-    """Large transposed operands of reductions. Lanes would each touch a sector of their own, so a copy is quicker."""
-    across = set()
-    for kernel in kernels:
-        if isinstance(kernel, Runs) and suits_windows(kernel):
-            continue
-        along = kernel.entry if isinstance(kernel, Grouped) else kernel.row
-        by_lane, lanes = kernel.column, kernel.columns
-        if isinstance(kernel, Rows) and kernel.inner is not ONE:
-            along, by_lane, lanes = kernel.column, kernel.beside, kernel.inner
-        for load in on_device(kernel.formulas()):
-            is_transposed = load.op == "load" and expr.terms(load.args[0]).get((along,)) == 1
-            if is_transposed and by_lane in load.variables and holds(lanes >= FEWEST_COLUMNS):
-                across.add(load.attr)
+    """Large transposed operands for which lanes would each touch a sector of their own, so that a copy is quicker."""
+    across = {buffer for kernel in kernels for buffer in _read_across(kernel)}
     return [
         node
         for node, storage in stored.items()
-        if storage.buffer in across and storage.strides[-1] is not ONE and holds(node.size >= FEWEST_ELEMENTS)
+        if storage.buffer in across and storage.strides[-1] not in (ZERO, ONE) and holds(node.size >= FEWEST_ELEMENTS)
     ]

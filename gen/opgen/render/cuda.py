@@ -185,7 +185,7 @@ def _rows(kernel: Rows, context: _Context) -> dict[str, Any]:
         phase_of[each.node] = phase_of[each.follows] if each.follows else max(earlier, default=-1) + 1
 
     variables = {kernel.row: "row", kernel.column: "column[u]", _LIVE: "live[u]"}
-    is_branch_free = not context.has_lanes or kernel.inner is not ONE
+    is_branch_free = bool(context.step.settings["resident"] and not context.has_lanes) or kernel.inner is not ONE
     kernel = _without_branches(kernel) if is_branch_free else kernel
 
     def new_hole() -> Hole:

@@ -68,7 +68,9 @@ def polynomial(expr: Expr, text_of: Callable[[Expr], str]) -> str:
 def function(expr: Expr, operands: Sequence[str]) -> str:
     row, dtype = FUNCTIONS[expr.op], expr.args[-1].dtype
     form = row.cuda
-    if dtype == "bool":
+    if expr.op == "where" and expr.args[1].op == expr.args[2].op == "element":
+        form = "either({0}, {1}, {2})"
+    elif dtype == "bool":
         form = _LOGICAL.get(expr.op, form)
     elif not dtypes.is_float(dtype):
         form = row.cuda_integer or form

@@ -30,11 +30,15 @@ def _fewest_items(count: Expr, lanes: int, most_items: int) -> int:
     return smallest(options, lambda items: count < lanes * items + 1)
 
 
+def _usual_items(kernel: Rows, width: int, loads: int) -> int:
+    return max(1, vectors.items_in_flight(kernel, width) // loads)
+
+
 def _lay_out(kernel: Rows) -> _Layout:
     width = next(width for width in vectors.widths(kernel) if divides(width, kernel.columns))
     count = kernel.columns // width
     loads = vectors.vector_loads(vectors.vectorised(kernel, width, {}), kernel.row)
-    usual_items = max(1, vectors.items_in_flight(kernel, width) // loads)
+    usual_items = _usual_items(kernel, width, loads)
     most_items = max(usual_items, RESIDENT_ELEMENTS // width // loads)
     # Fewer than four lanes would leave parts of each memory sector to other instructions, unless the rows are tiny.
     is_tiny = holds(kernel.columns * vectors.element_bytes(kernel) < SECTOR_BYTES + 1)
@@ -78,8 +82,8 @@ def _side_by_side(kernel: Rows, workspace: Workspace) -> Step:
         ),
         [Launch("rows", ceil_div(rows, threads // lanes * width), threads)],
         {"rows": rows, "columns": kernel.columns},
-        {"VEC": width, "resident": is_resident, "side_by_side": side},
-        {"LANES": lanes, "ITEMS": items},
+        {"VEC": width, "resident": is_resident, "side_by_side": side, "ragged": False},
+        {"LANES": lanes, "ROW_ITEMS": items},
     )
 
 
@@ -88,16 +92,31 @@ def has_spare_registers(kernel: Rows) -> bool:
     return layout.is_resident and layout.lanes < MOST_LANES
 
 
+def _with_ragged_ends(kernel: Rows, plain: Rows, layout: _Layout, workspace: Workspace) -> tuple[Rows, _Layout] | None:
+    """For long rows that are not whole vectors. Counted from the array's start, all but their ends still are."""
+    width = vectors.widths(kernel)[0]
+    if layout.is_resident or layout.width == width:
+        return None
+    flat = variable("column", kernel.rows * kernel.columns)
+    from_start = {kernel.column: flat - kernel.row * kernel.columns}
+    moved = replace(kernel, column=flat).rewritten(lambda formulas: rewrite(formulas, from_start, workspace.labels))
+    ragged = vectors.vectorised(moved, width, workspace.labels)
+    if vectors.cost(ragged, width) >= vectors.cost(plain, layout.width):
+        return None
+    return ragged, layout._replace(width=width, items=_usual_items(kernel, width, vectors.vector_loads(ragged, flat)))
+
+
 def schedule_rows(kernel: Rows, workspace: Workspace) -> list[Step]:
     if kernel.inner is not ONE:
         return [_side_by_side(kernel, workspace)]
     # The sums go where the rest of the kernel goes.
-    plain = _lay_out(replace(kernel, stores=[each for each in kernel.stores if not each.sums_rows]))
-    threads = max(plain.lanes, THREADS)
+    layout = _lay_out(replace(kernel, stores=[each for each in kernel.stores if not each.sums_rows]))
+    plain = vectors.vectorised(kernel, layout.width, workspace.labels)
+    chosen, layout = _with_ragged_ends(kernel, plain, layout, workspace) or (plain, layout)
+    threads = max(layout.lanes, THREADS)
     sizes = {"rows": kernel.rows, "columns": kernel.columns}
     if kernel.row_step is not None:
         sizes["row_step"] = kernel.row_step
-    launch = Launch("rows", ceil_div(sizes.get("row_step", kernel.rows), threads // plain.lanes), threads)
-    settings = {"VEC": plain.width, "resident": plain.is_resident, "side_by_side": 0}
-    chosen = vectors.vectorised(kernel, plain.width, workspace.labels)
-    return [Step("rows", chosen, [launch], sizes, settings, {"LANES": plain.lanes, "ITEMS": plain.items})]
+    launch = Launch("rows", ceil_div(sizes.get("row_step", kernel.rows), threads // layout.lanes), threads)
+    settings = {"VEC": layout.width, "resident": layout.is_resident, "side_by_side": 0, "ragged": chosen is not plain}
+    return [Step("rows", chosen, [launch], sizes, settings, {"LANES": layout.lanes, "ROW_ITEMS": layout.items})]

@@ -71,7 +71,10 @@ def _lay_out(kernel: Runs, workspace: Workspace, most_lanes: int) -> Lanes[Runs]
 
 
 def _settings(layout: Lanes[Runs], key: int | str) -> dict[str, int | str]:
-    fill_items = max(1, 4 // vectors.vector_loads(replace(layout.kernel, accumulators=[], finishing=[])))
+    finish = replace(layout.kernel, accumulators=[], finishing=[])
+    fill_items = max(1, 4 // vectors.vector_loads(finish))
+    reads_elements = layout.width == 1 and any(each.op == "load" for each in on_device(finish.formulas()))
+    fill_items *= 1 + reads_elements
     kernel = layout.kernel
     across = stores_across(kernel) and holds(kernel.columns < FEWEST_FILL_VECTORS // 2)
     own = {"ITEMS": layout.items, "FILL_ROWS": FILL_ROWS, "FILL_ITEMS": fill_items, "stores_across": across}

@@ -35,8 +35,10 @@ def longest_short(entries: int, rows: int, members: int) -> int:
     return min(entries, max(ENTRIES_PER_GROUP * members, entries // rows * 3 // 2))
 
 
-def tile_size(entries: int, slices: int, groups: int) -> int:
-    return max(groups * ENTRIES_PER_GROUP, entries * slices // MOST_TILES)
+def tile_size(entries: int, slices: int, groups: int, is_even: int) -> int:
+    """Where all segments are known to be long, tiles are made smaller until there are enough to fill the card."""
+    to_fill_card = entries * slices // (groups * RESIDENT_THREADS // THREADS) if is_even else ENTRIES_PER_GROUP
+    return max(groups * max(4, min(ENTRIES_PER_GROUP, to_fill_card)), entries * slices // MOST_TILES)
 
 
 def tile_blocks(jobs: int) -> int:
@@ -70,12 +72,15 @@ def schedule_segments(kernel: Segments, workspace: Workspace) -> list[Step]:
     units, items = kernel.rows * layout.slices, kernel.entries // run
     batch = max(1, 4 // vectors.vector_loads(kernel)) if run > 1 else 2 if is_sparse else _batch_items(layout)
     team = computed(team_size, items, kernel.rows, layout.slices, layout.lanes)
-    tile = computed(tile_size, items, layout.slices, layout.groups // min(run, 4)) * run
+    tile = computed(tile_size, items, layout.slices, layout.groups // min(run, 4), int(kernel.length is not None)) * run
     launches = [Launch("segments", ceil_div(units * team, THREADS))]
     if kernel.length is None:
         is_tiled = holds(kernel.entries >= FEWEST_ENTRIES_TO_TILE + 1)
     else:
-        is_tiled = holds((kernel.length >= tile * 2) & (units < RESIDENT_THREADS // THREADS))
+        longest_untiled = 2 * ENTRIES_PER_GROUP * layout.groups // min(run, 4) * run
+        is_tiled = holds(
+            (kernel.length >= longest_untiled) & (kernel.length >= tile * 2) & (units < RESIDENT_THREADS // THREADS)
+        )
     tiles = kernel.entries // tile if is_tiled else kernel.entries * 0
     if is_tiled:
         launches.insert(0, Launch("tiles", computed(tile_blocks, (tiles + 1) * layout.slices)))

@@ -8,10 +8,11 @@ from opgen.plan.kernels import Runs
 from opgen.plan.patterns.runs import leaves_empty_rows_alone, stores_across
 from opgen.plan.patterns.step import WARP, Launch, Step
 
-THREADS = 128
-WINDOW_BYTES = 6144
+THREADS = 64
+# Small windows leave room for more warps, and large ones read fewer entries in vain.
+SMALL_WINDOW_BYTES, LARGE_WINDOW_BYTES = 6144, 16384
 # Every window of a batch reads all of the batch's entries, so there must be few of one or of the other.
-MOST_WINDOWS_PER_BATCH = 6
+MOST_WINDOWS_PER_BATCH = 2
 ROWS_PER_ENTRY_READ = 8
 # A warp takes its entries in turn: so many at any rate, and more only where many warps fill the card.
 USUAL_ENTRIES = 512
@@ -32,13 +33,18 @@ def _state_bytes(kernel: Runs) -> int:
     return -(-sum(map(accumulator_bytes, nodes)) // alignment) * alignment
 
 
+def _capacity(kernel: Runs) -> int:
+    small, large = (each // _state_bytes(kernel) for each in (SMALL_WINDOW_BYTES, LARGE_WINDOW_BYTES))
+    rows, entries = kernel.rows // kernel.batches, kernel.entries // kernel.batches
+    return small if holds((rows < small + 1) | (entries < small // ROWS_PER_ENTRY_READ + 1)) else large
+
+
 def suits_windows(kernel: Runs) -> bool:
     """Windows take one column at a time, so neighbouring rows must be neighbours in memory."""
     is_local = kernel.batches is not ONE if kernel.columns is ONE else stores_across(kernel)
     if not is_local or kernel.sort.payload is not kernel.sort.entry or leaves_empty_rows_alone(kernel):
         return False
-    capacity = WINDOW_BYTES // _state_bytes(kernel)
-    rows, entries = kernel.rows // kernel.batches, kernel.entries // kernel.batches
+    capacity, rows, entries = _capacity(kernel), kernel.rows // kernel.batches, kernel.entries // kernel.batches
     reads_little = (rows < capacity * MOST_WINDOWS_PER_BATCH + 1) | (entries < capacity // ROWS_PER_ENTRY_READ + 1)
     fills_card = kernel.batches * kernel.columns >= ENOUGH_WARPS
     return holds(reads_little & ((entries < 2 * USUAL_ENTRIES + 1) | (fills_card & (entries < MOST_ENTRIES + 1))))
@@ -46,7 +52,7 @@ def suits_windows(kernel: Runs) -> bool:
 
 def schedule_windows(kernel: Runs) -> list[Step]:
     state_bytes = _state_bytes(kernel)
-    capacity = WINDOW_BYTES // state_bytes
+    capacity = _capacity(kernel)
     batch_rows, batch_entries = kernel.rows // kernel.batches, kernel.entries // kernel.batches
     window = computed(window_size, batch_rows, batch_entries, capacity)
     windows = ceil_div(kernel.rows, window)

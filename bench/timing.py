@@ -27,6 +27,8 @@ def peak_bytes(call: Callable[[], object]) -> int:
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     call()
+    # Or a slow call would still be running in the next worker's turn.
+    synchronize()
     return torch.cuda.max_memory_allocated() - before
 
 

@@ -23,11 +23,14 @@ def good_calls(on):
     bags.compare_with_numpy(on, normal((9, 132)), [3, 0, 700], weighted=True)
     # The map and its tail, and the sort with a scan.
     lookups.test_table_gradients_are_right_for_any_size_and_skew(on, 2000, 100001, 3, 4)
+    # Vectors that cross the end of a row.
+    neighbours.test_a_vector_that_crosses_the_end_of_a_row(on, 17)
     # A whole row's update inside its reduction.
     optimizers.follow_formula(on, "rowwise_adagrad", 90, 12, 6000, 1)
-    # Sums down the columns inside a row kernel.
+    # Sums down the columns inside a row kernel, and inside a map.
     with mock.patch.object(column_sums, "FEWEST_ELEMENTS", 0):
         on.gradients(ops.rms_norm, normal((67, 300)), normal(300))
+        on.gradients(ops.eltwise, [normal((67, 300)), normal(300)])
     # Vectors along few long rows, many streamed rows, their ragged ends, and transposing tiles.
     for x in (normal((2, 40008)), np.broadcast_to(normal(32772), (96, 32772)), normal((97, 32771))):
         np.testing.assert_allclose(on(ops.logsumexp, x), np.log(np.exp(x.astype(float)).sum(1)), rtol=1e-6)

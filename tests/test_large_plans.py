@@ -89,3 +89,22 @@ def test_costly_values_that_many_rows_share_are_computed_once(on, monkeypatch):
     assert check_op(op, device=on.name).calls
     on(op, normal((2, 5, 4, 6)), np.arange(5))
     assert not {"sin", "cos", "power"} & {each.op for each in on_device(last_steps(op)[-1].work.formulas())}
+
+
+@pytest.mark.parametrize(("rows", "width"), [(70, 3), (131, 100), (50, 2052)])
+def test_a_map_sums_the_gradient_of_a_bias_while_it_reads_the_rows(on, monkeypatch, rows, width):
+    monkeypatch.setattr(column_sums, "FEWEST_ELEMENTS", 0)
+    op, x, scale, dy = fresh("eltwise"), normal((rows, width)), normal(width), normal((rows, width), "float32", 1)
+    dx, dscale = on.vjp(op, [x, scale], mode="prod")[1](dy)["xs"]
+    assert [step.template for step in last_steps(op)] == ["rows", "segments"]
+    assert_close(dx, wide(dy) * scale)
+    assert_close(dscale, (wide(dy) * x).sum(0), np.abs(dy * x).sum(0))
+
+
+def test_narrow_rows_from_several_lookups_are_made_before_they_are_scattered(on, monkeypatch):
+    monkeypatch.setattr(staging, "FEWEST_ELEMENTS", 0)
+    op = opgen.load(ROOT / "examples/specs/spring_forces.yaml")
+    on(op, normal((9, 3)), np.arange(40).reshape(20, 2) % 9, normal(20))
+    scatters = [step.work for step in last_steps(op) if step.template == "few"]
+    assert [sum(each.op == "load" for each in on_device([work.accumulators[0].value])) for work in scatters] == [1, 1]
+    assert check_op(op, device=on.name).calls

@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 
+import opgen
 from helpers import assert_close, assert_equal, integers, last_steps, normal, wide
 from opgen import ops
 from opgen.plan.memory import on_device
+from opgen.testing import check_op
 
 FORMULA = """
     name: formula
@@ -110,3 +112,29 @@ def test_the_gradient_of_a_softmax_over_an_outer_axis(on, shape):
     y = np.exp(wide(x)) / np.exp(wide(x)).sum(1, keepdims=True)
     magnitude = y * (np.abs(dy) + (y * np.abs(dy)).sum(1, keepdims=True))
     assert_close(on.vjp(ops.softmax, x, 1)[1](dy)["x"], y * (dy - (y * dy).sum(1, keepdims=True)), magnitude)
+
+
+@pytest.mark.parametrize("width", [7, 8, 9, 17, 101])
+def test_a_vector_that_crosses_the_end_of_a_row(on, width):
+    table, at = normal((30, width), "float16"), integers(30, 45)
+    assert_equal(on(ops.embedding, table, at), table[at])
+    at[[20, 44]] = 30
+    with pytest.raises(IndexError, match=r"indices\[20\] is 30"), opgen.deferred_checks():
+        y = ops.embedding(*on.put((table, at)))
+    assert_equal(on.get(y), np.where(at[:, None] < 30, table[at % 30], np.nan))
+
+
+def test_a_sum_of_a_few_named_terms_needs_no_kernel_of_its_own(on, define):
+    op = define("""
+        name: along_direction
+        inputs:
+          points: T[N, 3]
+          directions: T[N, 3]
+        outputs:
+          y: T[N, 3]
+        compute: y = directions * sum(points * directions, 1, keepdims=True, where=points != 2)
+    """)
+    points, directions = whole_numbers((50, 3)), whole_numbers((50, 3), seed=1)
+    assert_equal(on(op, points, directions), directions * (points * directions * (points != 2)).sum(1, keepdims=True))
+    assert [step.template for step in last_steps(op)] == ["map"]
+    assert check_op(op, device=on.name).calls

@@ -1,8 +1,9 @@
-"""Moves sums down the columns into a row kernel that reads the same arrays, as for a norm's weight gradient.
+"""Moves sums down the columns into a row kernel or map that reads the same arrays, as for the gradient of a bias.
 
 Each thread of that kernel then takes several rows and sums them. What is left is a sum over far fewer rows.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -10,7 +11,7 @@ from opgen import dtypes
 from opgen.graph import expr
 from opgen.graph.assumptions import holds
 from opgen.graph.expr import ONE, TRUE, Expr, computed, variable
-from opgen.plan.kernels import Kernel, Rows, Segments, Store
+from opgen.plan.kernels import Kernel, Map, Rows, Segments, Store
 from opgen.plan.memory import Offsets, on_device
 from opgen.plan.patterns.rows import has_spare_registers
 from opgen.plan.patterns.step import Workspace
@@ -59,12 +60,30 @@ def _joined(rows: Rows, sums: Segments, written: set[str], workspace: Workspace)
     )
 
 
+def _as_rows(kernel: Map, sums: Segments, workspace: Workspace) -> Rows | None:
+    """A map over the elements that `sums` adds up, if it only makes new arrays."""
+    if sums.length is None or kernel.columns is not sums.length * sums.columns:
+        return None
+    row, column = variable("row", sums.length), variable("column", sums.columns)
+    split = kernel.rewritten(
+        lambda found: expr.rewrite(found, {kernel.column: row * sums.columns + column}, workspace.labels)
+    )
+    rows = Rows(rows=sums.length, columns=sums.columns, row=row, column=column, stores=split.stores)
+    return rows if all(store.buffer.is_result for store in kernel.stores) else None
+
+
+def _written_by(kernels: Sequence[Kernel]) -> set[str]:
+    return {store.buffer.name for kernel in kernels for store in kernel.stores}
+
+
 def with_column_sums(kernels: Sequence[Kernel], workspace: Workspace) -> list[Kernel]:
     result = list(kernels)
-    for first in range(len(result)):
-        for second in range(first + 1, len(result)):
-            rows, sums = result[first], result[second]
-            if isinstance(rows, Rows) and rows.row_step is None and isinstance(sums, Segments):
-                written = {store.buffer.name for kernel in result[first:second] for store in kernel.stores}
-                result[first], result[second] = _joined(rows, sums, written, workspace) or (rows, sums)
+    for first, second in itertools.combinations(range(len(result)), 2):
+        early, late, written = result[first], result[second], _written_by(result[first:second])
+        if isinstance(early, Rows) and early.row_step is None and isinstance(late, Segments):
+            result[first], result[second] = _joined(early, late, written, workspace) or (early, late)
+        elif isinstance(early, Segments) and isinstance(late, Map) and (rows := _as_rows(late, early, workspace)):
+            is_ready = written.isdisjoint(each.attr.name for each in _loads(late.formulas()))
+            if is_ready and (joined := _joined(rows, early, set(), workspace)):
+                result[first : second + 1] = *joined, *result[first + 1 : second]
     return result

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from opgen import dtypes
 from opgen.dtypes import INDEX
+from opgen.functions import FUNCTIONS
 from opgen.graph import expr
-from opgen.graph.assumptions import divides
-from opgen.graph.expr import TRUE, Expr, index
+from opgen.graph.assumptions import divides, holds
+from opgen.graph.expr import FALSE, TRUE, Expr, index
 from opgen.plan.memory import Buffer, on_device
 
 ACCESS_BYTES = 16
@@ -146,3 +147,22 @@ class Packer:
             return expr.apply("where", outside, own, element)
 
         return packed
+
+
+def with_two_rows(formulas: list[Expr], column: Expr, width: int, labels: dict[Expr, str]) -> list[Expr]:
+    """A vector that may cross the end of a row has two rows at most, so what belongs to a row is worked out twice."""
+    for row in on_device(formulas):
+        if row.op != "quotient" or row.args[0] is not column + LANE or not holds(row.args[1] >= width):
+            continue
+        first, last = column // row.args[1], (column + WIDTH - 1) // row.args[1]
+        is_in_first = (first + 1) * row.args[1] - column > LANE
+
+        def twice(value: Expr, is_in_first: Expr = is_in_first) -> Expr:
+            is_costly = value.op in ("load", "check") or (value.op in FUNCTIONS and FUNCTIONS[value.op].is_costly)
+            if not is_costly or LANE not in value.variables:
+                return value
+            both = [expr.rewrite([value], {is_in_first: each}, labels)[0] for each in (TRUE, FALSE)]
+            return value if any(LANE in each.variables for each in both) else expr.apply("where", is_in_first, *both)
+
+        formulas = expr.rewrite(formulas, {row: expr.apply("where", is_in_first, first, last)}, labels, twice)
+    return formulas

@@ -55,18 +55,21 @@ def plan(
         tests = fusion.tests(checks)
         before_checks = len(fusion.kernels)
         fusion.compute(_staged(fusion, targets) if staged else targets)
-        if not copied and (copied := staging.read_across(fusion.kernels, stored)):
+        if not copied and (
+            copied := staging.read_across(fusion.kernels, stored) + staging.gathered_at_random(fusion.kernels)
+        ):
             continue
         if staged or aliasing.is_safe(fusion.kernels, overlaps):
             break
         staged = True
     workspace = Workspace(fusion.scratch, fusion.lower.labels)
+    early, late = fusion.kernels[:before_checks], fusion.kernels[before_checks:]
     extents = {node.size for node in nodes} | {
         each.span for each in (*(stored[n] for n in nodes if n in stored), *(target.storage for target in targets))
     }
     fits = expr.all_of(extent < NARROW_LIMIT for extent in sorted(extents, key=lambda extent: extent.digest))
     return Plan(
-        steps=_schedule(with_column_sums(fusion.kernels, workspace), tests, before_checks, workspace),
+        steps=_schedule([*early, tuple(tests), *with_column_sums(late, workspace)], workspace),
         scratch=fusion.scratch,
         checks=list(dict.fromkeys(check.attr for check in checks)),
         deferred_check_blocks=check_blocks(each.size for each in _left_unchecked(fusion.kernels, targets, checks)),
@@ -108,13 +111,13 @@ def _left_unchecked(kernels: Iterable[Kernel], targets: Sequence[Target], checks
     return [check for check in checks if check not in read_whole or check.attr not in evaluated]
 
 
-def _schedule(kernels: Sequence[Kernel], tests: Sequence[Test], before_checks: int, workspace: Workspace) -> list[Step]:
+def _schedule(work: Sequence[Kernel | tuple[Test, ...]], workspace: Workspace) -> list[Step]:
     steps: list[Step] = []
     sorts: dict[Sort, Step] = {}
-    for kernel in (*kernels[:before_checks], None, *kernels[before_checks:]):
+    for kernel in work:
         match kernel:
-            case None:
-                steps += [schedule_checks(tests)] if tests else []
+            case tuple():
+                steps += [schedule_checks(kernel)] if kernel else []
             case Map():
                 steps += schedule_map(kernel, workspace)
             case Rows():

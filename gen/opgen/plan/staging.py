@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from opgen import dtypes
 from opgen.functions import FUNCTIONS
 from opgen.graph import expr
 from opgen.graph.assumptions import holds
@@ -10,6 +11,7 @@ from opgen.graph.expr import ONE, ZERO
 from opgen.graph.node import REDUCING, Node
 from opgen.plan.kernels import Grouped, Kernel, Map, Rows, Runs
 from opgen.plan.memory import Buffer, Storage, on_device
+from opgen.plan.patterns.step import SECTOR_BYTES
 from opgen.plan.patterns.windows import suits_windows
 
 FEWEST_ELEMENTS = 2**20
@@ -37,6 +39,18 @@ def repeated(nodes: Sequence[Node], stored: Mapping[Node, Storage]) -> list[Node
                 found += [arg] if holds(is_worthwhile) else []
         is_costly[node] = bool(operands) and (own or any(is_costly[arg] and arg not in found for arg in operands))
     return found
+
+
+def gathered_at_random(kernels: Sequence[Kernel]) -> list[Node]:
+    """Narrow rows that a scatter makes from several lookups. In sorted order, every operand would cost a sector."""
+    found = []
+    for kernel in kernels:
+        for each in kernel.accumulators if isinstance(kernel, Runs) else ():
+            values = each.node.args[0]
+            if sum(part.op == "bounded" for part in on_device([each.value])) >= 2:
+                is_narrow = values.shape[1] * dtypes.itemsize(values.dtype) < SECTOR_BYTES // 2 + 1
+                found += [values] if holds(is_narrow & (values.size >= FEWEST_ELEMENTS)) else []
+    return list(dict.fromkeys(found))
 
 
 def _read_across(kernel: Kernel) -> list[Buffer]:

@@ -13,11 +13,11 @@ from opgen.plan.packs import ACCESS_BYTES, LANE, Packer, is_settled_by_lane
 K = TypeVar("K", bound=Kernel)
 
 
-def _types(kernel: Kernel) -> list[str]:
+def _types(kernel: Kernel, only_along_rows: bool = False) -> list[str]:
     loads = [each for each in on_device(kernel.formulas()) if each.op == "load" and kernel.column in each.variables]
-    return [each.dtype for each in loads] + [each.buffer.dtype for each in kernel.stores if each.per_column] or [
-        "float32"
-    ]
+    loads = [each for each in loads if not only_along_rows or (kernel.column,) in expr.terms(each.args[0])]
+    stored = [each.buffer.dtype for each in kernel.stores if each.per_column]
+    return [each.dtype for each in loads] + stored or ["float32"]
 
 
 def element_bytes(kernel: Kernel) -> int:
@@ -30,7 +30,9 @@ def widths(kernel: Kernel) -> list[int]:
     """The vector widths worth trying, widest first."""
     if kernel.column is ZERO:
         return [1]
-    widest = min(ACCESS_BYTES // min(map(dtypes.itemsize, _types(kernel))), 2 * ACCESS_BYTES // element_bytes(kernel))
+    # What only changes from row to row has no say, or wide data would move in halves of sectors.
+    narrowest = min(map(dtypes.itemsize, _types(kernel, only_along_rows=True)))
+    widest = min(ACCESS_BYTES // narrowest, 2 * ACCESS_BYTES // element_bytes(kernel))
     return [width for width in (16, 8, 4, 2, 1) if width <= widest]
 
 

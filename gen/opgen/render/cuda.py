@@ -194,7 +194,7 @@ def _rows(kernel: Rows, context: _Context) -> dict[str, Any]:
     shared = new_hole()
     hole_for_phase: Callable[[], Hole] = (lambda: shared) if context.step.settings["resident"] else new_hole
     phases: list[dict[str, Any]] = []
-    for number in range(max(phase_of.values()) + 1):
+    for number in range(max(phase_of.values(), default=-1) + 1):
         own = [each for each in kernel.accumulators if phase_of[each.node] == number]
         code = _accumulate(hole_for_phase(), own, lambda node: context.has_lanes)
         phases.append({"accumulators": [declared[each.node] for each in own], **code})

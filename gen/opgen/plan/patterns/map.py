@@ -9,6 +9,7 @@ from opgen.graph.expr import ZERO, Expr, ceil_div
 from opgen.plan import vectors
 from opgen.plan.kernels import Map, Test
 from opgen.plan.memory import on_device
+from opgen.plan.packs import with_two_rows
 from opgen.plan.patterns.step import SECTOR_BYTES, THREADS, Launch, Step, Workspace
 
 CHECK_ITEMS = 4
@@ -18,7 +19,7 @@ TILE_LINES = 64
 def schedule_map(kernel: Map, workspace: Workspace) -> list[Step]:
     options = {width: vectors.vectorised(kernel, width, workspace.labels) for width in vectors.widths(kernel)}
     width = min(reversed(options), key=lambda width: vectors.cost(options[width], width))
-    chosen = options[width]
+    chosen = options[width].rewritten(lambda found: with_two_rows(found, kernel.column, width, workspace.labels))
     # A lookup waits for memory twice in a row, so it needs more loads in flight.
     looks_up = any(each.op == "bounded" for each in on_device(chosen.formulas()))
     items = max(1, (4 if looks_up else 2) // vectors.vector_loads(chosen))

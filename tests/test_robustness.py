@@ -27,6 +27,9 @@ def test_repeats_give_the_same_bits_beside_a_busy_stream(gpu):
         (ops.message_passing, [table, skewed, skewed[::-1].copy()]),
         (ops.layer_norm, [x, x[0], x[1]]),
         (ops.softmax, [x.reshape(4, -1)]),
+        (ops.softmax, [x.reshape(41, 100, -1), 1]),
+        (ops.log_softmax, [normal((100, 50257), "float16")]),
+        (ops.take_along_axis, [x[:, :100], skewed.reshape(-1, 40)[:4100] % 100]),
     ]
     busy, load = cupy.cuda.Stream(non_blocking=True), cupy.ones(2**26, "float32")
     for op, arrays in gpu.put(calls):
@@ -67,7 +70,7 @@ def test_calls_on_changing_shapes_leak_no_memory(on):
     table, indices = on.put([normal((3000, 4)), np.zeros(400, np.int64)])
 
     def blocks_in_use(start, stop):
-        """At their peak, since what opgen remembers of shapes grows to a limit and is then dropped."""
+        """At their peak, since the garbage collector frees some only now and then."""
         peak = 0
         with opgen.deferred_checks():
             for number in range(start, stop):

@@ -30,15 +30,11 @@ def _fewest_items(count: Expr, lanes: int, most_items: int) -> int:
     return smallest(options, lambda items: count < lanes * items + 1)
 
 
-def _usual_items(kernel: Rows, width: int, loads: int) -> int:
-    return max(1, vectors.items_in_flight(kernel, width) // loads)
-
-
 def _lay_out(kernel: Rows) -> _Layout:
     width = next(width for width in vectors.widths(kernel) if divides(width, kernel.columns))
     count = kernel.columns // width
     loads = vectors.vector_loads(vectors.vectorised(kernel, width, {}), kernel.row)
-    usual_items = _usual_items(kernel, width, loads)
+    usual_items = max(1, vectors.items_in_flight(kernel, width) // loads)
     most_items = max(usual_items, RESIDENT_ELEMENTS // width // loads)
     # Fewer than four lanes would leave parts of each memory sector to other instructions, unless the rows are tiny.
     is_tiny = holds(kernel.columns * vectors.element_bytes(kernel) < SECTOR_BYTES + 1)
@@ -103,7 +99,8 @@ def _with_ragged_ends(kernel: Rows, plain: Rows, layout: _Layout, workspace: Wor
     ragged = vectors.vectorised(moved, width, workspace.labels)
     if vectors.cost(ragged, width) >= vectors.cost(plain, layout.width):
         return None
-    return ragged, layout._replace(width=width, items=_usual_items(kernel, width, vectors.vector_loads(ragged, flat)))
+    items = max(1, vectors.items_in_flight(kernel, width) // vectors.vector_loads(ragged, flat))
+    return ragged, layout._replace(width=width, items=items)
 
 
 def schedule_rows(kernel: Rows, workspace: Workspace) -> list[Step]:

@@ -93,9 +93,9 @@ def adamw_step(rows: int, width: int, dtype: str, layout: str) -> Problem:
 
 
 def bilinear_sample(rows: int, width: int, dtype: str, layout: str) -> Problem:
-    side = min(200, 2 + math.isqrt(rows))
+    side = min(128, 2 + math.isqrt(rows))  # bfloat16 has halves up to here
     # Away from whole numbers, where the gradient jumps.
-    points = (inputs.indices(side - 1, 2 * rows).view(rows, 2) + 0.5).clamp(max=100.5).to(inputs.DTYPES[dtype])
+    points = (inputs.indices(side - 1, 2 * rows).view(rows, 2) + 0.5).to(inputs.DTYPES[dtype])
     return Problem(
         example("bilinear_sample"), [inputs.normal(side, side, width, dtype=dtype), points], formulas.bilinear_sample
     )

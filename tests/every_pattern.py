@@ -36,10 +36,10 @@ def good_calls(on):
         np.testing.assert_allclose(on(ops.logsumexp, x), np.log(np.exp(x.astype(float)).sum(1)), rtol=1e-6)
     x = np.abs(normal((67, 70)))
     assert (on(ops.relu, x.T) == x.T).all()
-    # Windows, and a fill across the rows.
-    for width, count in ((2001, 300), (70, 1100)):
+    # Windows without a sort and with one, and a fill across the rows.
+    for rows, width, count in ((9, 2001, 300), (32, 1700, 1100), (9, 70, 1100)):
         at = integers(width, count)
-        gradient = on.gradients(ops.gather, normal((9, width)), at, axis=1)[1]["x"]
+        gradient = on.gradients(ops.gather, normal((rows, width)), at, axis=1)[1]["x"]
         assert (gradient == np.bincount(at, minlength=width)).all()
     # Rows side by side; a stencil's neighbours, and interleaved pairs.
     for shape in ((2, 70, 36), (1, 600, 17)):

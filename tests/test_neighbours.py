@@ -46,6 +46,7 @@ def check_linear(on, op, formula, x):
         "x + 2 * x[:, (j - 1) % N] + 3 * x[:, (j + 1) % N] + 4 * x[(i + 2) % M]",
         "x - x[:, maximum(j - 1, 0)] + 2 * x[:, minimum(3 + j, N - 1)] + 3 * x[clip(i - 2, 0, M - 1)]",
         "x + 2 * roll(x, 2, 1) + 3 * roll(x, -9, 1)",
+        "roll(x, 3) + 2 * roll(x, (1, -1), (0, 1)) + 3 * roll(x, 1, (0, 1))",
     ],
 )
 def test_shifted_indices_need_no_check_and_no_sort(on, define, formula):
@@ -56,7 +57,16 @@ def test_shifted_indices_need_no_check_and_no_sort(on, define, formula):
         check_linear(on, op, formula, whole_numbers(shape))
 
 
-@pytest.mark.parametrize("index", ["(j + 1) % (N - 1)", "maximum(j - 1, 1)", "(1 - j) % N", "clip(j + 1, 2, N - 1)"])
+@pytest.mark.parametrize(
+    "index",
+    [
+        "(j + 1) % (N - 1)",
+        "maximum(j - 1, 1)",
+        "(1 - j) % N",
+        "clip(j + 1, 2, N - 1)",
+        "(arange(1) + broadcast_to(1, (N,))) % N",
+    ],
+)
 def test_indices_that_only_resemble_a_shift(on, define, index):
     check_linear(on, define(FORMULA.format(f"x[:, {index}]")), f"x[:, {index}]", whole_numbers((2, 8)))
 
@@ -81,6 +91,14 @@ def test_interleaved_elements_are_read_as_vectors(on, define, formula):
     assert "load" not in {each.op for each in on_device(last_steps(op)[0].work.formulas())}
     for shape, dtype in (((3, 48), "float16"), ((3, 24), "float32"), ((3, 6), "float32"), ((1, 18), "float16")):
         check_linear(on, op, formula, whole_numbers(shape, dtype))
+
+
+@pytest.mark.parametrize(
+    "formula",
+    ["concatenate([x[0], 2 * x[1]])[::-1][:-1]", "(x + x[:, :1]).reshape(-1)[::-1][:-5]", "x.reshape(-1)[:0:-1]"],
+)
+def test_a_reversed_view_whose_last_elements_are_no_whole_vector(on, define, formula):
+    check_linear(on, define(FORMULA.format(formula)), formula, whole_numbers((3, 8)))
 
 
 @pytest.mark.parametrize("shape", [(1, 3, 20), (3, 20, 68), (2, 70, 33), (2, 300, 18), (1, 1024, 36)])
@@ -138,3 +156,23 @@ def test_a_sum_of_a_few_named_terms_needs_no_kernel_of_its_own(on, define):
     assert_equal(on(op, points, directions), directions * (points * directions * (points != 2)).sum(1, keepdims=True))
     assert [step.template for step in last_steps(op)] == ["map"]
     assert check_op(op, device=on.name).calls
+
+
+def test_a_deferred_check_sees_the_index_of_a_term_that_is_left_out(on, define):
+    op = define("""
+        name: first_two
+        inputs:
+          table: T[V]
+          at: index[N, 3]
+        outputs:
+          y: T[N]
+        compute: y = sum(table[at], 1, where=arange(3) < 2)
+    """)
+    with pytest.raises(IndexError, match="is 99"), opgen.deferred_checks():
+        on(op, normal(4), np.array([[0, 1, 2], [0, 1, 99]]))
+
+
+def test_nested_short_sums_of_a_long_formula_are_planned(define):
+    steps = "; ".join(["z = x", *["z = z * 0.5 + x"] * 90, "y = sum(sum(sum(z, 3), 2), 1)"])
+    op = define(f"name: nested\ninputs:\n  x: T[N, 4, 4, 4]\noutputs:\n  y: T[N]\ncompute: {steps}")
+    assert_close(op(np.ones((2, 4, 4, 4))), [128, 128])

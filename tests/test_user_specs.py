@@ -1,10 +1,12 @@
 """A new formula needs only YAML, gradient included."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
 import opgen
-from helpers import assert_close, assert_equal, f32, integers, normal
+from helpers import assert_close, assert_equal, f32, integers, last_steps, normal
 from references import bag_magnitudes, bags
 
 
@@ -201,3 +203,27 @@ def test_everyday_numpy_spellings(on, define, shift):
 def test_integer_scalars_divide_as_in_python(on, define):
     op = define("{name: f, inputs: {x: T, k: int, m: int}, outputs: {y: T}, compute: y = x + (2 * k + 1) // (2 * m)}")
     assert_equal(on(op, f32([0]), 1, -1), [-2])
+
+
+@pytest.mark.parametrize(("shape", "size"), [((2,), 0), ((2, 0), 3)])
+def test_a_scatter_with_an_empty_result_still_checks_its_indices(on, define, shape, size):
+    op = define("{name: f, inputs: {x: T, i: index, n: int}, outputs: {y: T}, compute: 'y = scatter_reduce(x, i, n)'}")
+    for checks in (contextlib.nullcontext, opgen.deferred_checks):
+        with pytest.raises(IndexError, match=f"out of range for size {size}"), checks():
+            on(op, np.ones(shape), np.array([0, 7]), size)
+    assert on(op, np.ones((2, 0)), np.array([0, 2]), 3).shape == (3, 0)
+
+
+def test_a_sum_over_a_fixed_width_stays_inside_an_optimizers_kernel(on, define):
+    step = define("""
+        name: normalised_step
+        inputs:
+          weight: T[V, 4]
+          g: rows[V, 4]
+        outputs:
+          weight: T[V, 4]
+        compute: weight = weight - g / sum(abs(g), 1, keepdims=True)
+    """)
+    weight = on(step, np.zeros((3, 4), "float32"), (np.array([1, 1]), f32([[1, 0, 0, 1], [0, 2, 0, 0]])))
+    assert_equal(weight, [[0] * 4, [-0.25, -0.5, 0, -0.25], [0] * 4])
+    assert [each.template for each in last_steps(step)] == ["check", "few"]

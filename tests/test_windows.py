@@ -1,4 +1,4 @@
-"""Scatters of single elements within their own row, which are added up in shared memory without a sort."""
+"""Scatters of single elements along the last axis, which are added up in shared memory."""
 
 import numpy as np
 import pytest
@@ -25,6 +25,14 @@ def test_the_gradients_of_lookups_along_the_last_axis(on, rows, width, count, re
         gradient = on.vjp(op := fresh(name), x, indices, axis=1)[1](dy)["x"]
         assert_close(gradient, summed(indices, wide(dy), width), summed(indices, np.abs(wide(dy)), width))
         assert last_steps(op)[-1].template == "windows"
+
+
+@pytest.mark.parametrize("reached", [1, 3000, 20011])
+def test_the_gradient_of_a_gather_from_long_rows_sorts_its_indices_once(on, reached):
+    x, dy, at = normal((33, 20011)), normal((33, 1500), seed=1), 20010 - integers(reached, 1500)
+    gradient = on.vjp(op := fresh("gather"), x, at, axis=1)[1](dy)["x"]
+    assert_close(gradient, summed(at, wide(dy), 20011), summed(at, np.abs(wide(dy)), 20011))
+    assert [step.template for step in last_steps(op)] == ["check", "sort", "windows"]
 
 
 @pytest.mark.parametrize(("mode", "ufunc"), [("sum", np.add), ("max", np.maximum), ("prod", np.multiply)])

@@ -173,16 +173,17 @@ def squeeze(x: Any, axis: Any) -> Node:
     return views.checked_reshape(array(x), [each for at, each in enumerate(array(x).shape) if at not in dropped])
 
 
-def roll(x: Any, shift: Any, axis: Any) -> Node:
-    along = _axis(axis, array(x).ndim)
-    if (length := array(x).shape[along]) is ZERO:
-        return array(x)
-    if (by := integer(shift)).op == "const" and (view := shifts.shifted(array(x), along, -by.attr, True)):
-        return view
-    cut = integer(function("mod", function("negative", by), length))
-    return views.concatenate(
-        [views.sliced(array(x), along, cut, None), views.sliced(array(x), along, None, cut)], along
-    )
+def roll(x: Any, shift: Any, axis: Any = None) -> Node:
+    rolled = array(x)
+    if axis is None:
+        return views.reshape(roll(views.reshape(rolled, (rolled.size,)), shift, 0), rolled.shape)
+    amounts, axes = _several(shift), _several(axis)
+    count = max(len(amounts), len(axes))
+    if not {len(amounts), len(axes)} <= {1, count}:
+        raise ValueError("`roll` needs one shift, or one for each axis")
+    for at in range(count):
+        rolled = shifts.rolled(rolled, _axis(axes[at % len(axes)], rolled.ndim), integer(amounts[at % len(amounts)]))
+    return rolled
 
 
 def broadcast_to(x: Any, shape: Any) -> Node:

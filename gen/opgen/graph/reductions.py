@@ -192,4 +192,9 @@ def scatter_reduce(values: Node, indices: Sequence[Node], dims: Shape, mode: str
     def grouping(x: Node, kept: Node, how: str) -> Node:
         return scatter(x, kept, how, valid, indices, dims)
 
-    return _reduce(values, mask, mode, grouping, lambda: scatter_count(values, mask, valid, indices, dims))
+    result = _reduce(values, mask, mode, grouping, lambda: scatter_count(values, mask, valid, indices, dims))
+    if not result.is_empty:
+        return result
+    # Nothing is left to compute, but the indices must still be checked.
+    nothing = on_arrays("_poison", views.reshape(valid, (valid.size, ONE)), full(0, result.dtype, (valid.size, ZERO)))
+    return views.reshape(nothing, result.shape)

@@ -32,7 +32,7 @@ from opgen.plan.frames import (
     row_width,
 )
 from opgen.plan.kernels import Accumulator, Kernel, Map, Rows, Runs, Segments, Sort, Store, Test
-from opgen.plan.lower import Lowering, is_written_out, reshaped
+from opgen.plan.lower import Lowering, reshaped
 from opgen.plan.memory import Buffer, Offsets, Storage, contiguous
 
 
@@ -128,7 +128,7 @@ class Fusion:
         return list(map(Test, (check.size for check in checks), positions, formulas))
 
     def _is_open(self, node: Node) -> bool:
-        return node.op in REDUCING and node not in self.providers and not is_written_out(node)
+        return node.op in REDUCING and node not in self.providers and node not in self.lower.written_out
 
     def _next_frame(self, waiting: list[Target]) -> Frame:
         """Starts a kernel, and moves the targets that it can serve out of `waiting`."""

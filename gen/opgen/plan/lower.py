@@ -3,23 +3,18 @@
 Views and lookups dissolve into addresses here, which is why they never need a kernel.
 """
 
-import functools
-import math
-from collections.abc import Generator, Mapping
+from collections.abc import Container, Generator, Mapping
 
 from opgen import limits
 from opgen.dtypes import INDEX
 from opgen.functions import FUNCTIONS
 from opgen.graph import expr, views
 from opgen.graph.assumptions import equal
-from opgen.graph.dag import walk
 from opgen.graph.expr import FALSE, ONE, TRUE, ZERO, Expr, all_of
 from opgen.graph.node import REDUCING, Node
 from opgen.plan.memory import Storage
 
 MOST_INTERLEAVED = 4
-MOST_WRITTEN_TERMS = 4
-MOST_NESTED_TERMS = 64
 
 Position = tuple[Expr, ...]
 # The guard is false where the element is not wanted, and its position may then be out of range.
@@ -29,7 +24,11 @@ Lowered = Generator[Query, Expr, Expr]
 
 
 class Lowering:
-    def __init__(self, stored: dict[Node, Storage], names: Mapping[Node | Expr, str]) -> None:
+    def __init__(
+        self, stored: dict[Node, Storage], names: Mapping[Node | Expr, str], written_out: Container[Node]
+    ) -> None:
+        """The sums in `written_out` become elementwise work."""
+        self.written_out = written_out
         self.stored = stored
         self.names = names
         self.labels = {each: name for each, name in names.items() if isinstance(each, Expr)}
@@ -71,7 +70,7 @@ class Lowering:
             return Expr.make(op, (), "bool")
         if op == "iota":
             return expr.cast(position[0], node.dtype)
-        if is_written_out(node):
+        if node in self.written_out:
             return (yield from _short_sum(node, position, guard))
         if op in REDUCING:
             return Expr.make("pending", (*position, guard), node.dtype, node)
@@ -93,21 +92,9 @@ class Lowering:
         return expr.cast(operands[0], node.dtype)
 
 
-def _fixed_terms(node: Node) -> int:
-    """How many terms a sum has, if the spec says so and they are few. Otherwise 1."""
-    length = node.args[0].shape[1] if node.op == "reduce" and node.mode == "sum" else ONE
-    return int(length.attr) if length.op == "const" and length.attr <= MOST_WRITTEN_TERMS else 1
-
-
-@functools.lru_cache(4096)
-def is_written_out(node: Node) -> bool:
-    """Whether `node` is so short a sum, as of a vector's three parts, that it is elementwise work."""
-    return _fixed_terms(node) > 1 and math.prod(map(_fixed_terms, walk([node]))) <= MOST_NESTED_TERMS
-
-
 def _short_sum(node: Node, position: Position, guard: Expr) -> Lowered:
     total = zero = expr.const(0, node.dtype)
-    for term in range(_fixed_terms(node)):
+    for term in range(node.args[0].shape[1].attr):
         at = position[0], expr.index(term), position[1]
         value, mask = (yield node.args[0], at, guard), (yield node.args[1], at, guard)
         total = expr.apply("add", total, expr.apply("where", mask, value, zero))

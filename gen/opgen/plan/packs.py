@@ -70,6 +70,10 @@ class Packer:
         terms = expr.terms(value).items()
         return all(divides(factor, expr.product(map(self._known_factor, atoms)) * scale) for atoms, scale in terms)
 
+    def _suits_loose_elements(self, starts_at_first_lane: bool) -> bool:
+        """Elements outside whole vectors run the same formulas, each as a first lane at any column."""
+        return starts_at_first_lane or divides(self.width, self.columns)
+
     def shared(self, value: Expr) -> Expr:
         """A quotient or comparison, with as little of it as possible depending on the lane."""
         if LANE not in value.variables or value.op not in ("quotient", "less", "greater_equal"):
@@ -79,6 +83,8 @@ class Packer:
             return value
         base, pattern, low, high = spread
         span = high + 1 - low
+        if not self._suits_loose_elements(_extremes(pattern, 1)[0] == low):
+            return value
         if self.width % span == 0 and self._is_multiple(base + low, span) and self._is_multiple(second, span):
             return expr.rebuild(value, (base + low, second))
         is_small = value.op == "quotient" and second.op == "const" and self.width % second.attr == 0
@@ -131,7 +137,7 @@ class Packer:
             if count > width and count * dtypes.itemsize(buffer.dtype) > LONGEST_PACK_BYTES:
                 return load
             at = pattern - origin
-            if not self._can_pack(buffer, base + origin, count) or not (at is LANE or divides(width, self.columns)):
+            if not self._can_pack(buffer, base + origin, count) or not self._suits_loose_elements(at is LANE):
                 return load
             pack = Expr.make(
                 "pack", (base + origin, WIDTH if count == width else index(count), pack_guard), load.dtype, buffer

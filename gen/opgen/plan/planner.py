@@ -1,6 +1,7 @@
 """From the nodes that a call wants to the steps that produce them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from opgen.graph import expr
@@ -46,11 +47,11 @@ def plan(
     """`stored` has the nodes that are in memory already, the inputs among them."""
     nodes = walk([node for each in targets for node in (each.node, each.condition) if node], stop=stored.__contains__)
     checks = sorted((n for n in nodes if n.op == "check" and not n.is_empty), key=lambda n: n.attr.kind == "index")
-    repeated = staging.repeated(nodes, stored)
+    repeated, written_out = staging.repeated(nodes, stored), staging.short_sums(nodes, stored)
     copied: list[Node] = []
     staged = False
     while True:
-        fusion = Fusion(Lowering(dict(stored), labels))
+        fusion = Fusion(Lowering(dict(stored), labels, written_out))
         fusion.copy([*copied, *repeated])
         tests = fusion.tests(checks)
         before_checks = len(fusion.kernels)
@@ -72,7 +73,7 @@ def plan(
         steps=_schedule([*early, tuple(tests), *with_column_sums(late, workspace)], workspace),
         scratch=fusion.scratch,
         checks=list(dict.fromkeys(check.attr for check in checks)),
-        deferred_check_blocks=check_blocks(each.size for each in _left_unchecked(fusion.kernels, targets, checks)),
+        deferred_check_blocks=check_blocks(each.size for each in _left_unchecked(fusion, targets, checks)),
         is_wide=not holds(fits),
         labels=workspace.labels,
     )
@@ -101,11 +102,14 @@ def _staged(fusion: Fusion, targets: Sequence[Target]) -> list[Target]:
     return copies
 
 
-def _left_unchecked(kernels: Iterable[Kernel], targets: Sequence[Target], checks: Sequence[Node]) -> list[Node]:
-    evaluated = {each.attr for kernel in kernels for each in on_device(kernel.all_formulas()) if each.op == "check"}
+def _left_unchecked(fusion: Fusion, targets: Sequence[Target], checks: Sequence[Node]) -> list[Node]:
+    formulas = [each for kernel in fusion.kernels for each in kernel.all_formulas()]
+    evaluated = {each.attr for each in on_device(formulas) if each.op == "check"}
     read_whole = {target.node for target in targets}
     for node in reversed(walk(read_whole)):
-        if node in read_whole and not node.is_empty and node.op != "slice":
+        # A term of a written-out sum may fold away, check and all.
+        may_skip = node.op == "slice" or node in fusion.lower.written_out
+        if node in read_whole and not node.is_empty and not may_skip:
             has_tail = node.op == "segment" and node.shape[0] is not node.args[2].size
             read_whole.update(node.args[2 if has_tail else node.op == "lookup" :])
     return [check for check in checks if check not in read_whole or check.attr not in evaluated]
@@ -113,7 +117,12 @@ def _left_unchecked(kernels: Iterable[Kernel], targets: Sequence[Target], checks
 
 def _schedule(work: Sequence[Kernel | tuple[Test, ...]], workspace: Workspace) -> list[Step]:
     steps: list[Step] = []
-    sorts: dict[Sort, Step] = {}
+
+    @functools.cache
+    def sorted_by(sort: Sort) -> Step:
+        steps.append(schedule_sort(sort, workspace))
+        return steps[-1]
+
     for kernel in work:
         match kernel:
             case tuple():
@@ -125,12 +134,9 @@ def _schedule(work: Sequence[Kernel | tuple[Test, ...]], workspace: Workspace) -
             case Segments():
                 steps += schedule_segments(kernel, workspace)
             case Runs() if suits_windows(kernel):
-                steps += schedule_windows(kernel)
+                steps += schedule_windows(kernel, sorted_by)
             case Runs() if few := schedule_few(kernel, workspace):
                 steps += few
             case Runs():
-                if kernel.sort not in sorts:
-                    sorts[kernel.sort] = schedule_sort(kernel.sort, workspace)
-                    steps.append(sorts[kernel.sort])
-                steps += schedule_runs(kernel, sorts[kernel.sort], workspace)
+                steps += schedule_runs(kernel, sorted_by(kernel.sort), workspace)
     return steps

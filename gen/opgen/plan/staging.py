@@ -1,4 +1,4 @@
-"""What is quicker to put in scratch memory first, though it could fuse into its consumers."""
+"""What is quicker to put in scratch memory first, though it could fuse into its consumers; and the reverse."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -18,6 +18,27 @@ FEWEST_ELEMENTS = 2**20
 FEWEST_COLUMNS = 32
 FEWEST_REPEATS = 8
 FEWEST_READS = 4
+MOST_WRITTEN_TERMS = 4
+MOST_WRITTEN_STEPS = 4000
+
+
+def short_sums(nodes: Sequence[Node], stored: Mapping[Node, Storage]) -> set[Node]:
+    """Sums of so few terms, such as a vector's three, that they are best written out. `nodes` has operands first."""
+    repeats: dict[Node, int] = {}  # of the innermost work, in sums of such sums
+    rests_on_scatter: dict[Node, bool] = {}
+    found = set()
+    for node in nodes:
+        operands = () if node in stored else node.args
+        repeats[node] = max((repeats[arg] for arg in operands), default=1)
+        # An optimizer sums along a gradient's row inside the scatter's own kernel.
+        rests_on_scatter[node] = node.op == "scatter" or any(rests_on_scatter[arg] for arg in operands)
+        if operands and node.op == "reduce" and node.mode == "sum" and not rests_on_scatter[node]:
+            length = node.args[0].shape[1]
+            is_short = length.op == "const" and length.attr <= MOST_WRITTEN_TERMS
+            if is_short and repeats[node] * length.attr * len(nodes) <= MOST_WRITTEN_STEPS:
+                repeats[node] *= length.attr
+                found.add(node)
+    return found
 
 
 def repeated(nodes: Sequence[Node], stored: Mapping[Node, Storage]) -> list[Node]:

@@ -309,7 +309,11 @@ def _windows(kernel: Runs, context: _Context) -> dict[str, Any]:
         **_accumulate(hole(kernel.entry, "entry[u]", "state[u]"), kernel.accumulators, lambda node: False, also=[key]),
         "finish": _stores(kernel, hole(kernel.row, "row[u]", "states[row[u] - low]"), "column"),
         "state_alignment": _state_alignment(declared, 1),
-        **{f"by_{name}": symbols.divisor(context.step.sizes[name], name) for name in ("windows", "batch_rows")},
+        **{
+            f"by_{name}": symbols.divisor(context.step.sizes[name], name)
+            for name in ("windows", "batch_rows")
+            if name in context.step.sizes
+        },
     }
 
 

@@ -151,7 +151,7 @@ class Hole:
         )
         is_shared = self.uses[expr] > 1 or (label and expr.op != "const")
         # The compiler does not move a costly function out of a branch.
-        is_outside = scope is not self._innermost() or self.is_branch_free
+        is_outside = self.is_branch_free or (level == "item" and "lane" in self.scopes)
         is_hoisted = is_outside and expr.op in FUNCTIONS and FUNCTIONS[expr.op].is_costly
         if is_hoisted or (is_shared and not is_trivial) or len(text) > _LONGEST_INLINE:
             name = self.symbols.name(expr, label or ("at" if expr.dtype == INDEX else "t"))

@@ -35,6 +35,9 @@ def _lay_out(kernel: Rows) -> _Layout:
     count = kernel.columns // width
     loads = vectors.vector_loads(vectors.vectorised(kernel, width, {}), kernel.row)
     usual_items = max(1, vectors.items_in_flight(kernel, width) // loads)
+    if not kernel.accumulators:
+        # Its threads take many rows each, so with full hands there would be too few of them.
+        usual_items = max(1, usual_items // (2 if width * vectors.element_bytes(kernel) > 8 else 4))
     most_items = max(usual_items, RESIDENT_ELEMENTS // width // loads)
     # Fewer than four lanes would leave parts of each memory sector to other instructions, unless the rows are tiny.
     is_tiny = holds(kernel.columns * vectors.element_bytes(kernel) < SECTOR_BYTES + 1)

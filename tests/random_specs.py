@@ -36,7 +36,8 @@ NUMPY = {
         for name in ["tanh", "sin", "exp", "abs", "where", "maximum", "clip", "floor", "take", "argmax", "arange"]
     },
     **{
-        name: getattr(np, name) for name in ["concatenate", "stack", "transpose", "take_along_axis", "int64", "float64"]
+        name: getattr(np, name)
+        for name in ["concatenate", "stack", "roll", "transpose", "take_along_axis", "int64", "float64"]
     },
     "stop_gradient": lambda x: x,
     "reduce": _reduced,
@@ -143,7 +144,8 @@ class RandomSpec:
     def joined(self, x, shape):
         axis = self.rng.randrange(len(shape))
         other = self.new_floats((*shape[:axis], self.rng.choice(self.sizes), *shape[axis + 1 :]))
-        return self.rng.choice([f"concatenate([{x}, {other}, -{x}], {axis})", f"stack([{x}, 2 * {x}], {axis})"])
+        forms = [f"concatenate([{x}, {other}, -{x}], {axis})", f"stack([{x}, 2 * {x}], {self.rng.choice([axis, -1])})"]
+        return self.rng.choice([*forms, f"{x} - roll({x}, {self.rng.choice([-2, 1, 9])}, {axis})"])
 
     def lookup(self, x, shape):
         axis, count = self.rng.randrange(len(shape)), self.rng.choice(self.sizes)

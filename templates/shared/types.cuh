@@ -40,7 +40,7 @@ template <class T> DEVICE T infinity() { return T(bit_cast<f32>(0x7f800000u)); }
 template <class T> DEVICE T invalid() { return bit_cast<T>(BitsOf<T>(is_float<T> ? ~0ull : 0)); }
 template <class T> DEVICE T poison(bool valid, T x) { return valid ? x : invalid<T>(); }
 
-// With `?:` on two packs, the compiler would choose between their addresses, and so move them out of registers.
+// Of `?:` the compiler may make a branch, or for two packs a choice of addresses, which moves them out of registers.
 template <class T> DEVICE T either(bool first, T a, T b) { return first ? a : b; }
 
 template <class T> DEVICE T highest() {

@@ -141,7 +141,9 @@ def _accumulate(
 
 
 def _map(kernel: Map, context: _Context) -> dict[str, Any]:
-    return {"body": Hole(context.symbols, {kernel.column: "column[u]"}).run([], kernel.stores, "")}
+    return {
+        "body": Hole(context.symbols, {kernel.column: "column[u]"}, has_eager_lanes=True).run([], kernel.stores, "")
+    }
 
 
 def _check(tests: Sequence[Test], context: _Context) -> dict[str, Any]:

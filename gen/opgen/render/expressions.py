@@ -65,16 +65,21 @@ def polynomial(expr: Expr, text_of: Callable[[Expr], str]) -> str:
     return f"idx({text})" if cancels else text
 
 
-def function(expr: Expr, operands: Sequence[str]) -> str:
+def _form(expr: Expr, is_eager: bool) -> str:
     row, dtype = FUNCTIONS[expr.op], expr.args[-1].dtype
-    form = row.cuda
-    if expr.op == "where" and expr.args[1].op == expr.args[2].op == "element":
-        form = "either({0}, {1}, {2})"
-    elif dtype == "bool":
-        form = _LOGICAL.get(expr.op, form)
-    elif not dtypes.is_float(dtype):
-        form = row.cuda_integer or form
-    if re.fullmatch(r"\w+\([^()]*\)", form):
+    if expr.op == "where" and (is_eager or expr.args[1].op == expr.args[2].op == "element"):
+        return f"either<{c_type(dtype)}>({{0}}, {{1}}, {{2}})"
+    if dtype == "bool" and is_eager and expr.op in ("bitwise_and", "bitwise_or"):
+        return f"bool({row.cuda})"
+    if dtype == "bool":
+        return _LOGICAL.get(expr.op, row.cuda)
+    return row.cuda if dtypes.is_float(dtype) else row.cuda_integer or row.cuda
+
+
+def function(expr: Expr, operands: Sequence[str], is_eager: bool) -> str:
+    """With `is_eager`, all operands are evaluated, which leaves the compiler no branch to make."""
+    form = _form(expr, is_eager)
+    if re.fullmatch(r"[\w<>]+\([{}\d, ]*\)", form):
         return form.format(*operands)
     text = form.format(*map(operand, operands))
     # C++ widens small integers to int.

@@ -52,17 +52,20 @@ class Hole:
         may_give_up: bool = False,
         pools_rows: bool = False,
         is_branch_free: bool = False,
+        has_eager_lanes: bool = False,
     ) -> None:
         """`variables` gives each loop variable's text; those that end in `[u]` differ between items.
 
         With `may_give_up`, code that is not CAREFUL returns false at a failed check, so what follows needs no guards.
         With `pools_rows`, vectors at a checked index are read as rows of a table.
         With `is_branch_free`, the statements also run for items that are not live, and must test for that themselves.
+        With `has_eager_lanes`, a choice for a single element computes both sides, which costs less than a branch.
         """
         self.may_give_up = may_give_up
         self.has_exits = False  # whether any of the code so far may give up
         self.pools_rows = pools_rows
         self.is_branch_free = is_branch_free
+        self.has_eager_lanes = has_eager_lanes
         self.symbols = symbols
         self.totals = totals or {}
         variables = {each: text for each, text in variables.items() if each.op == "var"}
@@ -151,7 +154,9 @@ class Hole:
         )
         is_shared = self.uses[expr] > 1 or (label and expr.op != "const")
         # The compiler does not move a costly function out of a branch.
-        is_outside = self.is_branch_free or (level == "item" and "lane" in self.scopes)
+        is_outside = self.is_branch_free or (
+            scope is not self._innermost() and (level == "item" or self.has_eager_lanes)
+        )
         is_hoisted = is_outside and expr.op in FUNCTIONS and FUNCTIONS[expr.op].is_costly
         if is_hoisted or (is_shared and not is_trivial) or len(text) > _LONGEST_INLINE:
             name = self.symbols.name(expr, label or ("at" if expr.dtype == INDEX else "t"))
@@ -180,7 +185,8 @@ class Hole:
             return f"{self._known(args[0])}[{'w' if args[1] is LANE else self._known(args[1])}]"
         if op in ("sum", "product"):
             return expressions.polynomial(expr, self._known)
-        return expressions.function(expr, list(map(self._known, args)))
+        is_eager = self.has_eager_lanes and LANE in expr.variables and not args[0].on_host
+        return expressions.function(expr, list(map(self._known, args)), is_eager)
 
     def _stage(self, accesses: Sequence[Expr], per_item: bool) -> None:
         places = {}

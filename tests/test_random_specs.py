@@ -12,7 +12,9 @@ from opgen.testing import compare
 from random_specs import RandomSpec
 
 FIRST_SEED = int(os.environ.get("OPGEN_FIRST_SEED", "0"))
-SEEDS = range(FIRST_SEED, FIRST_SEED + int(os.environ.get("OPGEN_RANDOM_SPECS", "24")))
+# A single number that a map reads under several guards, and a scatter of one entry beside a segment.
+ODD_SEEDS = 1056, 1378
+SEEDS = sorted({*range(FIRST_SEED, FIRST_SEED + int(os.environ.get("OPGEN_RANDOM_SPECS", "24"))), *ODD_SEEDS})
 
 
 @pytest.mark.parametrize("seed", SEEDS)

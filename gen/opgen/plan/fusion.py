@@ -356,7 +356,7 @@ class Fusion:
         # Where the formulas need only an entry's segment, the sort carries that in place of the entry.
         payload, carried = entry, entry
         for each in pending_in(kernel.formulas()):
-            if each.attr.op == "segment_ids" and each.args[0] is entry and payload is entry:
+            if each.attr.op == "segment_ids" and each.args[0] is entry is not ZERO and payload is entry:
                 segment = Expr.make("var", (), INDEX, ("segment", each.attr.args[0].size))
                 twins = {
                     e: segment for e in pending_in(kernel.formulas()) if e.attr is each.attr and e.args[0] is entry

@@ -95,5 +95,8 @@ def read_across(kernels: Sequence[Kernel], stored: Mapping[Node, Storage]) -> li
     return [
         node
         for node, storage in stored.items()
-        if storage.buffer in across and storage.strides[-1] not in (ZERO, ONE) and holds(node.size >= FEWEST_ELEMENTS)
+        if storage.buffer in across
+        and node.ndim > 1
+        and storage.strides[-1] not in (ZERO, ONE)
+        and holds(node.size >= FEWEST_ELEMENTS)
     ]

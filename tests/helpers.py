@@ -99,7 +99,7 @@ def start_python(code, *, cwd=None, under=(), **environment):
     environment = os.environ | {"PYTHONPATH": path} | {name: str(value) for name, value in environment.items()}
     command = [*under, sys.executable, "-c", textwrap.dedent(code)]
     return subprocess.Popen(
-        command, cwd=cwd, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        command, cwd=cwd, env=environment, encoding="utf-8", stdout=subprocess.PIPE, stderr=subprocess.STDOUT
     )
 
 

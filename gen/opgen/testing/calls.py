@@ -90,6 +90,11 @@ class NoValidValues(Exception):
     pass
 
 
+def _computed(graph: Graph) -> list[Node]:
+    """The outputs, and the new values of rows that are updated, whose indices are checked even if there are none."""
+    return [*graph.output_leaves.values(), *(values for _, values in graph.changes.values())]
+
+
 def _limits(graph: Graph) -> dict[str, int]:
     """For inputs that serve as indices, the size that they index; for offsets, the number of entries."""
     limits: dict[str, int] = {}
@@ -99,7 +104,7 @@ def _limits(graph: Graph) -> dict[str, int]:
             if node.op == "input" and (node.attr.base is not None or node.dtype in dtypes.INTEGERS):
                 limits[node.attr.name] = min(limit, limits.get(node.attr.name, limit))
 
-    nodes = walk(graph.output_leaves.values())
+    nodes = walk(_computed(graph))
     for node in nodes:
         if node.op in ("segment", "segment_ids"):
             note(
@@ -168,7 +173,7 @@ def filled(spec: Spec, layouts: Mapping[str, Any], rng: np.random.Generator, spe
                     chosen = rng.random(array.shape) < 0.12
                     array[chosen] = rng.choice([np.nan, np.inf, -np.inf, 0.0, 0.0, 1.0], chosen.sum())
             try:
-                list(map(Oracle(call.arrays, smooth=True), graph.output_leaves.values()))
+                list(map(Oracle(call.arrays, smooth=True), _computed(graph)))
                 return call
             except (IndexError, ValueError) as error:
                 cause = error

@@ -241,6 +241,8 @@ def sweep(seed: int, largest: int) -> Iterator[Case]:
         # Half of the cases are large enough for memory to matter.
         elements = min(largest, int(10 ** draw.uniform(*draw.choice([(1, 7), (7, 8)]))))
         width = draw.choice([each for each in WIDTHS if each <= min(elements // 2, 100 if make in NARROW else 10**6)])
+        # Two elements normalise to their signs, whose gradient is all rounding error and cannot be checked.
+        width = max(width, 3) if name == "layer_norm" else width
         dtype = draw.choice(list(inputs.DTYPES))
         layout = "plain" if make in (*NARROW, adamw_step) else draw.choices(inputs.LAYOUTS, [3, 1, 1, 1])[0]
         sizes = (elements // width, width, dtype, layout)

@@ -92,7 +92,9 @@ class Derivative:
         for at, member, dtype in self.dropped:
             holder, at = (rest, at) if member is None else (rest[at], member)
             holder[at] = Standin(dtype, tuple(holder[at].shape))
-        ctx.save_for_backward(*kept, *map(results.__getitem__, self.kept_results))
+        for at in self.kept_results:
+            kept.append(results[at])
+        ctx.save_for_backward(*kept)
         ctx.set_materialize_grads(False)
         ctx.derivative, ctx.values = self, rest
 

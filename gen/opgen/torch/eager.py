@@ -66,18 +66,20 @@ class OpgenFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         derivative: Derivative = ctx.derivative
-        given = [each for each in gradients if each is not None]
-        if not given:
-            return (None,) * (1 + len(derivative.wanted))
+        values = derivative.values(ctx, gradients)
+        key, data, arrays = reading(values)
         found: Sequence[Tensor]
-        if _is_watched() or not all(map(has_memory, given)):
-            values = derivative.values(ctx, [each if each is None else each.to_dense() for each in gradients])
+        if (prepared := derivative.routine.prepared.get(key)) and not (is_grad_enabled() or _is_watched()):
+            found = prepared.run(data, arrays)
+        elif all(each is None for each in gradients):
+            return (None,) * (1 + len(derivative.wanted))
+        elif _is_watched() or not all(each is None or has_memory(each) for each in gradients):
+            values[-len(gradients) :] = [each if each is None else each.to_dense() for each in gradients]
             found = traced.run(Call(derivative.op, derivative.task, derivative.names, values))
         elif is_grad_enabled():
-            step = _Step(derivative.op, derivative.task, derivative.names)
-            found = step.apply(values := derivative.values(ctx, gradients), *reading(values))[0]
+            found = _Step(derivative.op, derivative.task, derivative.names).apply(values, key, data, arrays)[0]
         else:
-            found = derivative.routine.run(derivative.values(ctx, gradients))[0]
+            found = derivative.routine.find(values, key, data, arrays).run(data, arrays)
         return None, *derivative.per_tensor(found)
 
 

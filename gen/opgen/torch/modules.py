@@ -14,9 +14,14 @@ from opgen.torch.sparse import with_sparse_gradient
 M = TypeVar("M", bound=nn.Module)
 
 
-def _look_up(module: nn.Embedding | nn.EmbeddingBag, op: Callable[..., Tensor], **arguments: Any) -> Tensor:
-    weight: Tensor = module.weight
-    arguments.update(padding_idx=module.padding_idx, scale_grad_by_freq=module.scale_grad_by_freq)
+def _lookup_of(module: nn.Embedding | nn.EmbeddingBag, op: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`op`, with the module's `max_norm` and `sparse` if it has them."""
+    return op if module.max_norm is None and not module.sparse else functools.partial(_with_options, module, op)
+
+
+def _with_options(
+    module: nn.Embedding | nn.EmbeddingBag, op: Callable[..., Tensor], weight: Tensor, **arguments: Any
+) -> Tensor:
     if module.max_norm is not None:
         # A bad index must be refused before the table changes, and must never reach PyTorch's kernel.
         with torch.no_grad():
@@ -34,7 +39,9 @@ class Embedding(nn.Embedding):
     """`torch.nn.Embedding` on opgen's kernels."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return _look_up(self, embedding, indices=input)
+        return _lookup_of(self, embedding)(
+            self.weight, indices=input, padding_idx=self.padding_idx, scale_grad_by_freq=self.scale_grad_by_freq
+        )
 
 
 class EmbeddingBag(nn.EmbeddingBag):
@@ -47,8 +54,16 @@ class EmbeddingBag(nn.EmbeddingBag):
         if input.is_nested:
             input, offsets, includes_last = input.values(), input.offsets(), True  # type: ignore[attr-defined]
             per_sample_weights = None if per_sample_weights is None else per_sample_weights.values()
-        arguments = {"indices": input, "offsets": offsets, "per_sample_weights": per_sample_weights}
-        return _look_up(self, embedding_bag, **arguments, mode=self.mode, include_last_offset=includes_last)
+        return _lookup_of(self, embedding_bag)(
+            self.weight,
+            indices=input,
+            offsets=offsets,
+            per_sample_weights=per_sample_weights,
+            mode=self.mode,
+            include_last_offset=includes_last,
+            padding_idx=self.padding_idx,
+            scale_grad_by_freq=self.scale_grad_by_freq,
+        )
 
 
 _REPLACEMENTS: dict[type[nn.Module], type[nn.Module]] = {nn.Embedding: Embedding, nn.EmbeddingBag: EmbeddingBag}

@@ -12,17 +12,20 @@ import test_embedding_bag as bags
 import test_lookup_ops as lookups
 import test_neighbours as neighbours
 import test_optimizers as optimizers
-from helpers import ROOT, integers, normal
+from helpers import ROOT, fresh, integers, normal
 from opgen import ops
 from opgen.plan import column_sums
+from opgen.plan.patterns import sort
 
 
 def good_calls(on):
     # Rows, segments and their tiles; the sort without a scan, runs and their edges; few entries.
     bags.compare_with_numpy(on, normal((2000, 132)), [3, 0, 17001, 130, 1], weighted=True)
     bags.compare_with_numpy(on, normal((9, 132)), [3, 0, 700], weighted=True)
-    # The map and its tail, and the sort with a scan.
+    # The map and its tail, and the sort with a scan, in one launch and in several.
     lookups.test_table_gradients_are_right_for_any_size_and_skew(on, 2000, 100001, 3, 4)
+    with mock.patch.object(sort, "MOST_TILES_JOINED", 0):
+        on.gradients(fresh("embedding"), normal((2000, 1)), integers(2000, 100001))
     # Vectors that cross the end of a row.
     neighbours.test_a_vector_that_crosses_the_end_of_a_row(on, 17)
     # A whole row's update inside its reduction.
@@ -36,6 +39,16 @@ def good_calls(on):
         np.testing.assert_allclose(on(ops.logsumexp, x), np.log(np.exp(x.astype(float)).sum(1)), rtol=1e-6)
     x = np.abs(normal((67, 70)))
     assert (on(ops.relu, x.T) == x.T).all()
+    # Rows of a transposed operand, a costly formula on one, and a long sum down the columns.
+    on(ops.softmax, normal((300, 19)).T)
+    on(ops.softplus, normal((130, 40), "float64").T)
+    on(ops.logsumexp, normal((1100, 100)), 0)
+    # A lookup by a scatter's own index.
+    on(
+        opgen.load(ROOT / "examples/specs/gat_aggregate.yaml"),
+        *map(normal, [(9, 2, 3), (2, 3), (2, 3)]),
+        *[integers(9, 70)] * 2,
+    )
     # Windows without a sort and with one, and a fill across the rows.
     for rows, width, count in ((9, 2001, 300), (32, 1700, 1100), (9, 70, 1100)):
         at = integers(width, count)

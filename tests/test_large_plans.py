@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 import opgen
-from helpers import ROOT, assert_close, fresh, last_steps, normal, wide
+from helpers import ROOT, assert_close, fresh, integers, last_steps, normal, wide
 from opgen import resources
 from opgen.plan import column_sums, planner, staging
 from opgen.plan.memory import on_device
+from opgen.plan.patterns import sort
 from opgen.testing import check_op
 
 
@@ -24,12 +25,95 @@ def test_a_norm_sums_its_weight_gradients_while_it_reads_the_rows(on, monkeypatc
     assert_close(gradients["bias"], wide(dy).sum(0), np.abs(dy).sum(0))
 
 
-@pytest.mark.parametrize("axis", [0, 1])
-def test_a_transposed_operand_of_a_reduction_is_copied_first(on, monkeypatch, axis):
+@pytest.mark.parametrize(("axis", "length"), [(0, 100), (1, 4100)])
+def test_a_transposed_operand_of_a_reduction_is_copied_first(on, monkeypatch, axis, length):
     monkeypatch.setattr(staging, "FEWEST_ELEMENTS", 0)
-    op, x = fresh("logsumexp"), normal((100, 72)).T
+    op, x = fresh("logsumexp"), normal((length, 72)).T
     assert_close(on(op, x, axis), np.log(np.exp(wide(x)).sum(axis)))
     assert last_steps(op)[0].template == "map"
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(33, "float32"), (100, "float16"), (768, "float64"), (1000, "float32")])
+def test_rows_that_fit_on_chip_are_read_straight_from_a_transposed_operand(on, monkeypatch, width, dtype):
+    monkeypatch.setattr(staging, "FEWEST_ELEMENTS", 0)
+    monkeypatch.setattr(column_sums, "FEWEST_ELEMENTS", 0)
+    op, x, weight = fresh("rms_norm"), normal((width, 77), dtype).T, normal(width, dtype, 1)
+    y = on(op, x, weight, eps=0.5)
+    assert [step.settings["SIDE"] for step in last_steps(op)] == [32 // x.itemsize]
+    scale, dy = 1 / np.sqrt((wide(x) ** 2).mean(1, keepdims=True) + 0.5), normal(x.shape, dtype, 2)
+    assert_close(y, x * scale * weight)
+    gradients, normed, scaled = on.vjp(op, x, weight, eps=0.5)[1](dy), x * scale, wide(dy) * weight * scale
+    assert "map" not in [step.template for step in last_steps(op)]
+    assert_close(gradients["weight"], (dy * normed).sum(0), np.abs(dy * normed).sum(0))
+    shared = normed * (scaled * normed).mean(1, keepdims=True)
+    magnitude = np.abs(scaled) + np.abs(normed) * np.abs(scaled * normed).mean(1, keepdims=True)
+    assert_close(gradients["x"], scaled - shared, magnitude)
+
+
+@pytest.mark.parametrize("width", [20, 100, 133])
+def test_a_long_sum_down_the_columns_is_merged_by_narrow_groups(on, width):
+    op, x = fresh("logsumexp"), normal((5003, width))
+    assert_close(on(op, x, 0), np.log(np.exp(wide(x)).sum(0)))
+    assert [[each.entry for each in step.launches] for step in last_steps(op)] == [["tiles"], ["segments"]]
+
+
+@pytest.mark.parametrize("most_tiles", [0, 256])
+@pytest.mark.parametrize(("rows", "count"), [(2000, 9000), (1000, 100001), (2**20 + 1, 100001)])
+def test_a_sort_gives_the_same_in_one_launch_and_in_several(on, monkeypatch, most_tiles, rows, count):
+    monkeypatch.setattr(sort, "MOST_TILES_JOINED", most_tiles)
+    op, at = fresh("embedding"), integers(rows, count)
+    gradient = on.gradients(op, np.zeros((rows, 1), "float32"), at)[1]["weight"]
+    assert (gradient[:, 0] == np.bincount(at, minlength=rows)).all()
+    assert (len(last_steps(op)[1].launches) == 2) == bool(most_tiles)
+
+
+def test_a_costly_formula_on_a_transposed_operand_runs_in_a_loop(on):
+    op, x = fresh("softplus"), normal((200, 70), "float64").T
+    assert_close(on(op, x), np.logaddexp(0, x))
+    assert last_steps(op)[0].settings["ITEMS"] < last_steps(op)[0].settings["PATCH_VECTORS"]
+
+
+def test_a_lookup_by_segment_ids_has_a_gradient_without_a_sort(on, define):
+    op = define("""
+        name: spread
+        inputs:
+          table: T[B, D]
+          offsets: offsets[B]
+          x: T[N, D]
+        outputs:
+          y: T[N, D]
+        compute: |
+          y = x * table[segment_ids(offsets, N)]
+    """)
+    lengths, table, x = np.array([0, 3, 0, 20000, 41, 0]), normal((6, 5)), normal((20044, 5))
+    pullback, runs = on.vjp(op, table, lengths.cumsum() - lengths, x)[1], np.repeat(np.arange(6), lengths)
+    gradient = pullback(np.ones_like(x), wrt=["table"])["table"]
+    assert [step.template for step in last_steps(op)] == ["check", "segments"]
+    sums = [np.stack([each[runs == run].sum(0) for run in range(6)]) for each in (wide(x), np.abs(wide(x)))]
+    assert_close(gradient, *sums)
+    assert on.get(pullback(np.ones_like(x), wrt=["table"], sparse=["table"])["table"][0]).tolist() == [1, 3, 4]
+
+
+@pytest.mark.parametrize("count", [300, 9000])
+def test_a_scatter_knows_its_own_index_from_the_sort(on, define, count):
+    op = define("""
+        name: shares
+        inputs:
+          x: T[N, D]
+          scale: T[V, D]
+          at: index[N]
+        outputs:
+          y: T[V, D]
+        compute: |
+          y = scatter_reduce(x * scale[at], at, V)
+    """)
+    x, scale, at = normal((count, 12)), normal((50, 12), seed=1), integers(50, count)
+    sums = [np.stack([each[at == row].sum(0) for row in range(50)]) for each in (wide(x), np.abs(wide(x)))]
+    assert_close(on(op, x, scale, at), sums[0] * scale, sums[1] * np.abs(scale))
+    assert "at" not in [each.attr.name for each in on_device(last_steps(op)[-1].work.formulas()) if each.op == "load"]
+    at[-1] = 50
+    with pytest.raises(IndexError, match="is 50"), opgen.deferred_checks():
+        on(op, x, scale, at)
 
 
 @pytest.mark.parametrize(("length", "dtype"), [(32771, "float16"), (32770, "float32"), (40001, "float64")])

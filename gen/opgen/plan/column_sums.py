@@ -17,7 +17,7 @@ from opgen.plan.patterns.rows import has_spare_registers
 from opgen.plan.patterns.step import Workspace
 
 # Smaller arrays are still in the cache when a second kernel reads them.
-FEWEST_ELEMENTS = 2**24
+FEWEST_ELEMENTS = 2**23
 MOST_PARTIAL_SUMS = 2**21
 FEWEST_ROWS_PER_THREAD = 16
 
@@ -79,11 +79,12 @@ def _written_by(kernels: Sequence[Kernel]) -> set[str]:
 def with_column_sums(kernels: Sequence[Kernel], workspace: Workspace) -> list[Kernel]:
     result = list(kernels)
     for first, second in itertools.combinations(range(len(result)), 2):
-        early, late, written = result[first], result[second], _written_by(result[first:second])
+        early, late = result[first], result[second]
         if isinstance(early, Rows) and early.row_step is None and isinstance(late, Segments):
+            written = _written_by(result[first:second])
             result[first], result[second] = _joined(early, late, written, workspace) or (early, late)
         elif isinstance(early, Segments) and isinstance(late, Map) and (rows := _as_rows(late, early, workspace)):
-            is_ready = written.isdisjoint(each.attr.name for each in _loads(late.formulas()))
+            is_ready = _written_by(result[first:second]).isdisjoint(each.attr.name for each in _loads(late.formulas()))
             if is_ready and (joined := _joined(rows, early, set(), workspace)):
                 result[first : second + 1] = *joined, *result[first + 1 : second]
     return result

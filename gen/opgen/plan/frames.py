@@ -95,6 +95,15 @@ def grouping(node: Node) -> Hashable:
     return node.args[3:], node.attr.dims
 
 
+def offsets_of(node: Node) -> Node | None:
+    """Where the groups start, for a reduction over segments or a scatter by their ids, which needs no sort."""
+    if node.op != "scatter":
+        return node.args[2] if node.op == "segment" else None
+    valid, ids, *more = node.args[2:]
+    is_by_ids = ids.op == "segment_ids" and not more and valid.constant is True
+    return ids.args[0] if is_by_ids and ids.args[0].size is node.shape[0] else None
+
+
 def pending_in(formulas: Iterable[Expr]) -> list[Expr]:
     return [each for each in walk(formulas, stop=lambda each: each.on_host) if each.op == "pending"]
 

@@ -28,6 +28,7 @@ from opgen.plan.frames import (
     grouping,
     has_strided_rows,
     needs_whole_rows,
+    offsets_of,
     pending_in,
     row_width,
 )
@@ -128,7 +129,7 @@ class Fusion:
         return list(map(Test, (check.size for check in checks), positions, formulas))
 
     def _is_open(self, node: Node) -> bool:
-        return node.op in REDUCING and node not in self.providers and node not in self.lower.written_out
+        return node.op in REDUCING and node not in self.providers
 
     def _next_frame(self, waiting: list[Target]) -> Frame:
         """Starts a kernel, and moves the targets that it can serve out of `waiting`."""
@@ -249,13 +250,13 @@ class Fusion:
 
     def _within_segment(self, frame: Frame, node: Node, formulas: list[Expr]) -> list[Expr]:
         """Inside a segment's own reduction, an entry's segment is simply the row."""
-        if node.op != "segment":
+        if frame.is_lazy or (offsets := offsets_of(node)) is None:
             return formulas
         entry = variable("entry", node.args[0].shape[0])
         own = [
             each
             for each in pending_in(formulas)
-            if each.attr.op == "segment_ids" and each.attr.args[0] is node.args[2] and each.args[0] is entry is not ZERO
+            if each.attr.op == "segment_ids" and each.attr.args[0] is offsets and each.args[0] is entry is not ZERO
         ]
         return self._replaced(formulas, dict.fromkeys(own, frame.row))
 
@@ -311,7 +312,8 @@ class Fusion:
             # Here a total exists only once its group is complete: the stores see it, the entries do not.
             final = replace(kernel, accumulators=[]).rewritten(lambda formulas: self._replaced(formulas, totals))
             kernel = replace(final, accumulators=kernel.accumulators)
-            kernel = self._runs(kernel, anchor) if anchor.op == "scatter" else self._segments(kernel, anchor)
+            sorts = anchor.op == "scatter" and (frame.is_lazy or offsets_of(anchor) is None)
+            kernel = self._runs(kernel, anchor) if sorts else self._segments(kernel, anchor)
         searches_once = anchor is None and all(
             each.attr.size is frame.columns for each in pending_in(kernel.formulas()) if each.attr.op == "segment_ids"
         )
@@ -325,8 +327,8 @@ class Fusion:
     def _segments(self, kernel: Kernel, anchor: Node) -> Segments:
         length = anchor.args[0].shape[-2]
         within = variable("entry", length)
-        if anchor.op == "segment":
-            offsets = self._offsets(anchor.args[2], length)
+        if starts := offsets_of(anchor):
+            offsets = self._offsets(starts, length)
             return Segments(**vars(kernel), entries=length, entry=within, offsets=offsets, length=None)
         entries = kernel.rows * length
         entry, segment = variable("entry", entries), variable("segment", kernel.rows)

@@ -56,21 +56,20 @@ def plan(
         tests = fusion.tests(checks)
         before_checks = len(fusion.kernels)
         fusion.compute(_staged(fusion, targets) if staged else targets)
-        if not copied and (
-            copied := staging.read_across(fusion.kernels, stored) + staging.gathered_at_random(fusion.kernels)
-        ):
+        workspace = Workspace(fusion.scratch, fusion.lower.labels)
+        early, late = fusion.kernels[:before_checks], with_column_sums(fusion.kernels[before_checks:], workspace)
+        kernels = early + late
+        if not copied and (copied := staging.read_across(kernels, stored) + staging.gathered_at_random(kernels)):
             continue
         if staged or aliasing.is_safe(fusion.kernels, overlaps):
             break
         staged = True
-    workspace = Workspace(fusion.scratch, fusion.lower.labels)
-    early, late = fusion.kernels[:before_checks], fusion.kernels[before_checks:]
     extents = {node.size for node in nodes} | {
         each.span for each in (*(stored[n] for n in nodes if n in stored), *(target.storage for target in targets))
     }
     fits = expr.all_of(extent < NARROW_LIMIT for extent in sorted(extents, key=lambda extent: extent.digest))
     return Plan(
-        steps=_schedule([*early, tuple(tests), *with_column_sums(late, workspace)], workspace),
+        steps=_schedule([*early, tuple(tests), *late], workspace),
         scratch=fusion.scratch,
         checks=list(dict.fromkeys(check.attr for check in checks)),
         deferred_check_blocks=check_blocks(each.size for each in _left_unchecked(fusion, targets, checks)),

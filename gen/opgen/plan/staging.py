@@ -5,17 +5,17 @@ from collections.abc import Mapping, Sequence
 
 from opgen import dtypes
 from opgen.functions import FUNCTIONS
-from opgen.graph import expr
 from opgen.graph.assumptions import holds
 from opgen.graph.expr import ONE, ZERO
 from opgen.graph.node import REDUCING, Node
 from opgen.plan.kernels import Grouped, Kernel, Map, Rows, Runs
 from opgen.plan.memory import Buffer, Storage, on_device
+from opgen.plan.patterns.rows import reads_across_rows
 from opgen.plan.patterns.step import SECTOR_BYTES
 from opgen.plan.patterns.windows import suits_windows
+from opgen.plan.vectors import loads_across
 
 FEWEST_ELEMENTS = 2**20
-FEWEST_COLUMNS = 32
 FEWEST_REPEATS = 8
 FEWEST_READS = 4
 MOST_WRITTEN_TERMS = 4
@@ -75,18 +75,17 @@ def gathered_at_random(kernels: Sequence[Kernel]) -> list[Node]:
 
 
 def _read_across(kernel: Kernel) -> list[Buffer]:
-    loads = [each for each in on_device(kernel.formulas()) if each.op == "load"]
     if isinstance(kernel, Map):
         # A map transposes in registers, which have no room for a whole stencil.
+        loads = [each for each in on_device(kernel.formulas()) if each.op == "load"]
         counts = Counter(each.attr for each in loads if kernel.column in each.variables)
         return [buffer for buffer, count in counts.items() if count >= FEWEST_READS]
-    if isinstance(kernel, Runs) and suits_windows(kernel):
+    if (isinstance(kernel, Runs) and suits_windows(kernel)) or (isinstance(kernel, Rows) and reads_across_rows(kernel)):
         return []
     along, by_lane, lanes = kernel.entry if isinstance(kernel, Grouped) else kernel.row, kernel.column, kernel.columns
     if isinstance(kernel, Rows) and kernel.inner is not ONE:
         along, by_lane, lanes = kernel.column, kernel.beside, kernel.inner
-    across = [each for each in loads if expr.terms(each.args[0]).get((along,)) == 1 and by_lane in each.variables]
-    return [each.attr for each in across if holds(lanes >= FEWEST_COLUMNS)]
+    return [each.attr for each in loads_across(kernel, along, by_lane, lanes)]
 
 
 def read_across(kernels: Sequence[Kernel], stored: Mapping[Node, Storage]) -> list[Node]:

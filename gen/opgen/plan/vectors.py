@@ -5,10 +5,13 @@ from typing import TypeVar
 
 from opgen import dtypes
 from opgen.graph import expr
+from opgen.graph.assumptions import holds
 from opgen.graph.expr import ZERO, Expr
 from opgen.plan.kernels import Kernel
 from opgen.plan.memory import on_device
 from opgen.plan.packs import ACCESS_BYTES, LANE, Packer, is_settled_by_lane
+
+FEWEST_LANES_ACROSS = 32
 
 K = TypeVar("K", bound=Kernel)
 
@@ -34,6 +37,13 @@ def widths(kernel: Kernel) -> list[int]:
     narrowest = min(map(dtypes.itemsize, _types(kernel, only_along_rows=True)))
     widest = min(ACCESS_BYTES // narrowest, 2 * ACCESS_BYTES // element_bytes(kernel))
     return [width for width in (16, 8, 4, 2, 1) if width <= widest]
+
+
+def loads_across(kernel: Kernel, along: Expr, by_lane: Expr, lanes: Expr) -> list[Expr]:
+    """The loads that are contiguous in `along`, so that many `lanes` along `by_lane` would each touch a sector."""
+    loads = [each for each in on_device(kernel.formulas()) if each.op == "load" and by_lane in each.variables]
+    across = [each for each in loads if expr.terms(each.args[0]).get((along,)) == 1]
+    return across if across and holds(lanes >= FEWEST_LANES_ACROSS) else []
 
 
 def items_in_flight(kernel: Kernel, width: int) -> int:

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterable, Sequence
 
+from opgen.functions import FUNCTIONS
 from opgen.graph import expr
 from opgen.graph.assumptions import divides, equal, holds
 from opgen.graph.expr import ZERO, Expr, ceil_div
@@ -14,6 +15,8 @@ from opgen.plan.patterns.step import SECTOR_BYTES, THREADS, Launch, Step, Worksp
 
 CHECK_ITEMS = 4
 TILE_LINES = 64
+# In costly float32 functions. Longer code than this outgrows the instruction cache.
+LONGEST_UNROLLED = 48
 
 
 def schedule_map(kernel: Map, workspace: Workspace) -> list[Step]:
@@ -30,11 +33,18 @@ def schedule_map(kernel: Map, workspace: Workspace) -> list[Step]:
         width = next(width for width in options if divides(width, pitch))
         # A warp takes at least a sector of each line, and more where lines are long enough to fill such tiles.
         sector = SECTOR_BYTES // (width * vectors.element_bytes(kernel))
-        items = 8 if holds(pitch >= 64 * width) else min(8, max(2, sector))
-        chosen, settings = options[width], {"VEC": width, "ITEMS": items, "transposes": True}
-        lines, across = kernel.columns // pitch, ceil_div(pitch, 4 * items * width)
+        patch = 8 if holds(pitch >= 64 * width) else min(8, max(2, sector))
+        items = next((n for n in (8, 4, 2) if n <= patch and n * width * _length(kernel) <= LONGEST_UNROLLED), 1)
+        chosen, settings = options[width], {"VEC": width, "ITEMS": items, "PATCH_VECTORS": patch, "transposes": True}
+        lines, across = kernel.columns // pitch, ceil_div(pitch, 4 * patch * width)
         blocks, sizes = across * ceil_div(lines, TILE_LINES), {"lines": lines, "pitch": pitch, "tiles_across": across}
     return [Step("map", chosen, [Launch("map", blocks)], sizes, settings)]
+
+
+def _length(kernel: Map) -> int:
+    """Of the code for one element, in the units of `LONGEST_UNROLLED`."""
+    costly = [each for each in on_device(kernel.formulas()) if each.op in FUNCTIONS and FUNCTIONS[each.op].is_costly]
+    return sum(4 if each.dtype == "float64" else 1 for each in costly)
 
 
 def _transposing_pitch(kernel: Map) -> Expr | None:

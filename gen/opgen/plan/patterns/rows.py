@@ -14,6 +14,7 @@ from opgen.plan.packs import ACCESS_BYTES
 from opgen.plan.patterns.step import SECTOR_BYTES, THREADS, Launch, Step, Workspace
 
 MOST_LANES = 1024
+MOST_SIDE = 16
 # A thread of a full block has 64 registers; half of them may hold its part of the row.
 RESIDENT_ELEMENTS = 32
 
@@ -23,15 +24,35 @@ class _Layout(NamedTuple):
     lanes: int
     items: int
     is_resident: bool
+    side: int = 1  # neighbouring rows that share a warp
 
 
 def _fewest_items(count: Expr, lanes: int, most_items: int) -> int:
-    options = [n for n in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32) if n < most_items] + [most_items]
+    options = [n for n in (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32) if n < most_items] + [most_items]
     return smallest(options, lambda items: count < lanes * items + 1)
 
 
+def _interleaved(kernel: Rows, width: int) -> _Layout | None:
+    """For a transposed operand, if a block can hold as many rows as one of its sectors runs across."""
+    if not (across := vectors.loads_across(kernel, kernel.row, kernel.column, kernel.columns)):
+        return None
+    side = min(MOST_SIDE, SECTOR_BYTES // min(itemsize(each.dtype) for each in across))
+    loads = [each for each in on_device(kernel.formulas()) if each.op == "load"]
+    words = sum(max(1, itemsize(each.dtype) // 4) for each in loads if {kernel.row, kernel.column} <= each.variables)
+    most_items, count = max(1, RESIDENT_ELEMENTS // width // words), kernel.columns // width
+    if not holds(count < MOST_LANES // side * most_items + 1) or any(each.follows for each in kernel.accumulators):
+        return None
+    choices = [2**power // side for power in range(5, MOST_LANES.bit_length())]
+    lanes = smallest(choices, lambda lanes: count < lanes * most_items + 1)
+    return _Layout(width, lanes, _fewest_items(count, lanes, most_items), True, side)
+
+
 def _lay_out(kernel: Rows) -> _Layout:
+    # The sums go where the rest of the kernel goes.
+    kernel = replace(kernel, stores=[each for each in kernel.stores if not each.sums_rows])
     width = next(width for width in vectors.widths(kernel) if divides(width, kernel.columns))
+    if interleaved := _interleaved(kernel, width):
+        return interleaved
     count = kernel.columns // width
     loads = vectors.vector_loads(vectors.vectorised(kernel, width, {}), kernel.row)
     usual_items = max(1, vectors.items_in_flight(kernel, width) // loads)
@@ -88,7 +109,12 @@ def _side_by_side(kernel: Rows, workspace: Workspace) -> Step:
 
 def has_spare_registers(kernel: Rows) -> bool:
     layout = _lay_out(kernel)
-    return layout.is_resident and layout.lanes < MOST_LANES
+    return layout.is_resident and layout.lanes * layout.side < MOST_LANES
+
+
+def reads_across_rows(kernel: Rows) -> bool:
+    """Whether it reads a transposed operand in whole sectors."""
+    return kernel.inner is ONE and _lay_out(kernel).side > 1
 
 
 def _with_ragged_ends(kernel: Rows, plain: Rows, layout: _Layout, workspace: Workspace) -> tuple[Rows, _Layout] | None:
@@ -109,14 +135,14 @@ def _with_ragged_ends(kernel: Rows, plain: Rows, layout: _Layout, workspace: Wor
 def schedule_rows(kernel: Rows, workspace: Workspace) -> list[Step]:
     if kernel.inner is not ONE:
         return [_side_by_side(kernel, workspace)]
-    # The sums go where the rest of the kernel goes.
-    layout = _lay_out(replace(kernel, stores=[each for each in kernel.stores if not each.sums_rows]))
+    layout = _lay_out(kernel)
     plain = vectors.vectorised(kernel, layout.width, workspace.labels)
     chosen, layout = _with_ragged_ends(kernel, plain, layout, workspace) or (plain, layout)
-    threads = max(layout.lanes, THREADS)
+    threads = max(layout.lanes * layout.side, THREADS)
     sizes = {"rows": kernel.rows, "columns": kernel.columns}
     if kernel.row_step is not None:
         sizes["row_step"] = kernel.row_step
     launch = Launch("rows", ceil_div(sizes.get("row_step", kernel.rows), threads // layout.lanes), threads)
     settings = {"VEC": layout.width, "resident": layout.is_resident, "side_by_side": 0, "ragged": chosen is not plain}
+    settings["SIDE"] = layout.side
     return [Step("rows", chosen, [launch], sizes, settings, {"LANES": layout.lanes, "ROW_ITEMS": layout.items})]

@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
+from opgen.dtypes import INDEX
 from opgen.graph import expr
 from opgen.graph.assumptions import holds
-from opgen.graph.expr import ONE, ZERO, Expr, ceil_div, computed, index
+from opgen.graph.expr import ONE, TRUE, ZERO, Expr, ceil_div, computed, index
 from opgen.graph.reductions import identity
 from opgen.plan import vectors
 from opgen.plan.kernels import Runs
@@ -62,7 +63,23 @@ def fill_size(rows: int, per_row: int) -> int:
     return min(wanted, MOST_FILL_VECTORS, FILL_ROWS * per_row)
 
 
+def _with_known_rows(kernel: Runs, workspace: Workspace) -> Runs:
+    """An entry's own index is its run's row, so a lookup by it needs neither a load nor a check."""
+    key, bounds = kernel.sort.key, (expr.const(0, "int64"), expr.cast(kernel.rows, "int64"))
+    own = key.args[1] if key.op == "where" and key.args[2] is kernel.rows else key
+    # Items that are not live have the row past the last.
+    row = expr.bounded(expr.apply("minimum", kernel.row, kernel.rows - 1), kernel.rows)
+    known = {expr.bounded(own, kernel.rows): row}
+    entries = replace(kernel, finishing=[], stores=[])
+    for each in on_device(entries.formulas()):
+        if each.op == "check" and expr.cast(each.args[0], INDEX) is own and each.args[1:3] == bounds:
+            known[each] = TRUE
+    entries = entries.rewritten(lambda formulas: expr.rewrite(formulas, known, workspace.labels))
+    return replace(kernel, accumulators=entries.accumulators)
+
+
 def _lay_out(kernel: Runs, workspace: Workspace, most_lanes: int) -> Lanes[Runs]:
+    kernel = _with_known_rows(kernel, workspace)
     if kernel.row_width is None:
         return lay_out(kernel, workspace, most_lanes)
     layout = lay_out(kernel, workspace, WARP, [kernel.row_width])

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from opgen.graph.assumptions import divides, holds
-from opgen.graph.expr import ONE, ceil_div, computed
+from opgen.graph.expr import ONE, ZERO, ceil_div, computed
 from opgen.plan import vectors
 from opgen.plan.kernels import Segments
 from opgen.plan.patterns.groups import Lanes, lay_out
@@ -21,6 +21,7 @@ from opgen.plan.patterns.step import (
 FEWEST_ENTRIES_TO_TILE = 16384
 ENTRIES_PER_GROUP = 32
 MOST_TILES = 4096
+MERGING_LANES = 4
 
 
 def team_size(entries: int, rows: int, slices: int, lanes: int) -> int:
@@ -71,9 +72,7 @@ def schedule_segments(kernel: Segments, workspace: Workspace) -> list[Step]:
     layout = lay_out(kernel, workspace, wider=[2 * usual] if widens and holds(kernel.columns >= 8 * usual) else [])
     units, items = kernel.rows * layout.slices, kernel.entries // run
     batch = max(1, 4 // vectors.vector_loads(kernel)) if run > 1 else 2 if is_sparse else _batch_items(layout)
-    team = computed(team_size, items, kernel.rows, layout.slices, layout.lanes)
     tile = computed(tile_size, items, layout.slices, layout.groups // min(run, 4), int(kernel.length is not None)) * run
-    launches = [Launch("segments", ceil_div(units * team, THREADS))]
     if kernel.length is None:
         is_tiled = holds(kernel.entries >= FEWEST_ENTRIES_TO_TILE + 1)
     else:
@@ -81,20 +80,21 @@ def schedule_segments(kernel: Segments, workspace: Workspace) -> list[Step]:
         is_tiled = holds(
             (kernel.length >= longest_untiled) & (kernel.length >= tile * 2) & (units < RESIDENT_THREADS // THREADS)
         )
-    tiles = kernel.entries // tile if is_tiled else kernel.entries * 0
-    if is_tiled:
-        launches.insert(0, Launch("tiles", computed(tile_blocks, (tiles + 1) * layout.slices)))
-    sizes = layout.sizes | {"team": team, "tile": tile if is_tiled else kernel.entries + 1}
-    sizes["longest_short"] = computed(longest_short, items, kernel.rows, team // layout.lanes) * run
-    partials = workspace.allocate("State", layout.partial_bytes(tiles))
-    return [
-        Step(
-            "segments",
-            layout.kernel,
-            launches,
-            sizes,
-            layout.settings | {"RUN": run},
-            {"LANES": layout.lanes, "BATCH_ITEMS": batch},
-            {"partials": partials},
-        )
-    ]
+    tiles = kernel.entries // tile if is_tiled else ZERO
+    buffers = {"partials": workspace.allocate("State", layout.partial_bytes(tiles))}
+    shared = {"tile": tile if is_tiled else kernel.entries + 1, "partial_pitch": layout.slices * layout.lanes}
+
+    def step(layout: Lanes[Segments], launches: list[Launch], has_segments: bool = True) -> Step:
+        team = computed(team_size, items, kernel.rows, layout.slices, layout.lanes)
+        longest = computed(longest_short, items, kernel.rows, team // layout.lanes) * run
+        launches += [Launch("segments", ceil_div(kernel.rows * layout.slices * team, THREADS))] * has_segments
+        sizes = layout.sizes | shared | {"team": team, "longest_short": longest}
+        tuning = {"LANES": layout.lanes, "BATCH_ITEMS": batch}
+        return Step("segments", layout.kernel, launches, sizes, layout.settings | {"RUN": run}, tuning, buffers)
+
+    first = [Launch("tiles", computed(tile_blocks, (tiles + 1) * layout.slices))] * is_tiled
+    if not is_tiled or kernel.length is None or layout.lanes <= MERGING_LANES:
+        return [step(layout, first)]
+    # Here `segments` only merges the tiles of a few rows, and narrow groups spread that over more threads.
+    narrow = replace(layout, lanes=MERGING_LANES, slices=ceil_div(kernel.columns // layout.width, MERGING_LANES))
+    return [step(layout, first, has_segments=False), step(narrow, [])]

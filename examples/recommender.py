@@ -82,7 +82,7 @@ def main() -> None:
             torch.autograd.backward(pooled, dy)
             model.tables.optimizer.step()
         else:
-            torch.autograd.grad(pooled, list(model.tables.parameters()), dy)
+            torch.autograd.grad(pooled, [table.weight for table in model.tables], dy)
 
     def optimizers_of(model: Recommender) -> list[torch.optim.Optimizer]:
         dense = torch.optim.Adam([*model.bottom.parameters(), *model.top.parameters()], 0.005, fused=DEVICE == "cuda")

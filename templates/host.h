@@ -164,7 +164,6 @@ static const unsigned long long* exchange(unsigned lanes, unsigned long long own
 
 static inline void __syncthreads() { host::wait(host::block_barrier, blockDim.x - host::finished); }
 static inline void __syncwarp(unsigned lanes = ~0u) { host::exchange(lanes, 0); }
-static inline void __threadfence() {}
 static inline void __threadfence_system() {}
 static inline int __popc(unsigned x) { return __builtin_popcount(x); }
 static inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) { return __uint128_t(a) * b >> 64; }

@@ -25,7 +25,7 @@ def test_a_norm_sums_its_weight_gradients_while_it_reads_the_rows(on, monkeypatc
     assert_close(gradients["bias"], wide(dy).sum(0), np.abs(dy).sum(0))
 
 
-@pytest.mark.parametrize(("axis", "length"), [(0, 100), (1, 4100)])
+@pytest.mark.parametrize(("axis", "length"), [(0, 100), (1, 8200)])
 def test_a_transposed_operand_of_a_reduction_is_copied_first(on, monkeypatch, axis, length):
     monkeypatch.setattr(staging, "FEWEST_ELEMENTS", 0)
     op, x = fresh("logsumexp"), normal((length, 72)).T
@@ -39,7 +39,7 @@ def test_rows_that_fit_on_chip_are_read_straight_from_a_transposed_operand(on, m
     monkeypatch.setattr(column_sums, "FEWEST_ELEMENTS", 0)
     op, x, weight = fresh("rms_norm"), normal((width, 77), dtype).T, normal(width, dtype, 1)
     y = on(op, x, weight, eps=0.5)
-    assert [step.settings["SIDE"] for step in last_steps(op)] == [32 // x.itemsize]
+    assert [step.settings["SIDE"] > 1 for step in last_steps(op)] == [True]
     scale, dy = 1 / np.sqrt((wide(x) ** 2).mean(1, keepdims=True) + 0.5), normal(x.shape, dtype, 2)
     assert_close(y, x * scale * weight)
     gradients, normed, scaled = on.vjp(op, x, weight, eps=0.5)[1](dy), x * scale, wide(dy) * weight * scale

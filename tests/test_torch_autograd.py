@@ -93,7 +93,7 @@ def test_only_what_backward_needs_is_saved_and_computed(device):
     with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
         y = ops.embedding_bag(weight, indices, offsets, scales.detach())
     assert {each.data_ptr() for each in saved} == {each.data_ptr() for each in (indices, offsets, scales)}
-    assert y.grad_fn.derivative.task.wrt == ("weight",)
+    assert y.grad_fn.call[0].derivative.task.wrt == ("weight",)
 
 
 def test_an_input_that_backward_does_not_need_is_freed():

@@ -47,6 +47,11 @@ class Function:
         """Whether it takes many instructions."""
         return self.typing == "real" or self.operator in ("**", "//", "%")
 
+    @property
+    def is_transcendental(self) -> bool:
+        """Whether it is costly and no division."""
+        return self.is_costly and self.operator in (None, "**")
+
 
 def _row(
     arity: int,

@@ -25,11 +25,13 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 @dataclass(slots=True)
-class _Route:
+class Route:
     """What plain calls with one key do."""
 
+    key: Key
     detour: Detour | None
     ready: Prepared | None = None
+    kept: Any = None  # by the detour, for the next such call
 
 
 class _Saving(NamedTuple):
@@ -63,7 +65,7 @@ class Op:
         self.plain = self.routine(Forward(), self.out_names)
         self.only_updates = all(output.in_place for output in spec.outputs)
         self.detours: Recent[Detour | None] = Recent()
-        self.routes: Recent[_Route] = Recent()
+        self.routes: Recent[Route] = Recent()
         self.savings: Recent[_Saving] = Recent()
         self.list_names = [each.name for each in spec.parameters if getattr(each.type, "is_list", False)]
         self.backward = BackwardFunction(self)
@@ -91,7 +93,7 @@ class Op:
         read(values, parts, data, arrays)
         key = tuple(parts)
         route = self.routes.get(key) or self._new_route(key, arrays)
-        if route.detour and (outputs := route.detour(values, key, data, arrays)) is not None:
+        if route.detour and (outputs := route.detour(values, route, data, arrays)) is not None:
             return outputs
         if route.ready:
             return route.ready.run(data, arrays)[0]
@@ -102,11 +104,11 @@ class Op:
         route.ready = None if prepared.find_overlaps else prepared
         return prepared.run(data, arrays)[0]
 
-    def _new_route(self, key: Key, arrays: list[Any]) -> _Route:
+    def _new_route(self, key: Key, arrays: list[Any]) -> Route:
         if (detour := self.detours.get(form := without_sizes(key), ...)) is ...:
             library = library_of(type(arrays[0])) if arrays else None
             detour = self.detours.keep(form, library.detour(self, arrays) if library else None)
-        return self.routes.keep(key, _Route(detour))
+        return self.routes.keep(key, Route(key, detour))
 
     def packed(self, outputs: Sequence[Any]) -> Any:
         return outputs[0] if len(self.output_names) == 1 else self.Outputs(*outputs)

@@ -13,6 +13,25 @@ DEVICE void let_next_kernel_start() {
 #endif
 }
 
+// A block that loads such a count then sees what was written before it was counted.
+DEVICE void count_releasing(u32* count) {
+#ifdef __CUDA_ARCH__
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(count) : "memory");
+#else
+  ++*count;
+#endif
+}
+
+DEVICE u32 load_acquiring(const u32* count) {
+#ifdef __CUDA_ARCH__
+  u32 value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(count) : "memory");
+  return value;
+#else
+  return *count;
+#endif
+}
+
 DEVICE void prefetch(const void* address) {
 #ifdef __CUDA_ARCH__
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

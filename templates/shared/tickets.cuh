@@ -2,7 +2,8 @@
 //
 // Blocks take their jobs in the order in which they start, and wait only for earlier ones, which are running.
 
-struct Progress { u32 taken, done; };
+// In different sectors, so that polling one does not hold up the other.
+struct Progress { alignas(32) u32 taken; alignas(32) u32 done; };
 
 DEVICE idx take_ticket(Progress* progress) {
   __shared__ u32 ticket;
@@ -12,17 +13,13 @@ DEVICE idx take_ticket(Progress* progress) {
 }
 
 // Afterwards the block sees what the first `jobs` have written, provided that no later job ends before them.
-DEVICE void await_jobs(const volatile Progress* progress, idx jobs) {
-  if (threadIdx.x == 0 && jobs > 0) {
-    while (idx(progress->done) < jobs) {}
-    __threadfence();
-  }
+DEVICE void await_jobs(const Progress* progress, idx jobs) {
+  if (threadIdx.x == 0 && jobs > 0)
+    while (idx(load_acquiring(&progress->done)) < jobs) {}
   __syncthreads();
 }
 
 DEVICE void end_job(Progress* progress) {
   __syncthreads();
-  if (threadIdx.x > 0) return;
-  __threadfence();
-  atomicAdd(&progress->done, 1u);
+  if (threadIdx.x == 0) count_releasing(&progress->done);
 }

@@ -20,6 +20,8 @@ LONGEST_STRIDED_ROW = 1024
 FEWEST_SIDE_BY_SIDE = 16
 # Up to here a launch costs more than poorly used memory sectors do.
 SMALL_ARRAY = 2**18
+# Beside wider rows a sort costs little, and its equal chunks spread the work better than ragged segments do.
+WIDEST_UNSORTED = 16
 # Accumulators meet in shared memory, which holds this much for each thread.
 ACCUMULATOR_BYTES = 128
 # Those that move in the widest accesses come first.
@@ -95,13 +97,14 @@ def grouping(node: Node) -> Hashable:
     return node.args[3:], node.attr.dims
 
 
-def offsets_of(node: Node) -> Node | None:
-    """Where the groups start, for a reduction over segments or a scatter by their ids, which needs no sort."""
-    if node.op != "scatter":
-        return node.args[2] if node.op == "segment" else None
+def offsets_of(frame: Frame) -> Node | None:
+    """Where the groups start, for reductions over segments and for narrow scatters by segment ids."""
+    node = frame.anchor
+    if node is None or node.op != "scatter":
+        return node.args[2] if node and node.op == "segment" else None
     valid, ids, *more = node.args[2:]
-    is_by_ids = ids.op == "segment_ids" and not more and valid.constant is True
-    return ids.args[0] if is_by_ids and ids.args[0].size is node.shape[0] else None
+    is_by_ids = ids.op == "segment_ids" and ids.args[0].size is frame.rows and not more and valid.constant is True
+    return ids.args[0] if is_by_ids and not frame.is_lazy and holds(frame.columns < WIDEST_UNSORTED + 1) else None
 
 
 def pending_in(formulas: Iterable[Expr]) -> list[Expr]:

@@ -250,7 +250,7 @@ class Fusion:
 
     def _within_segment(self, frame: Frame, node: Node, formulas: list[Expr]) -> list[Expr]:
         """Inside a segment's own reduction, an entry's segment is simply the row."""
-        if frame.is_lazy or (offsets := offsets_of(node)) is None:
+        if (offsets := offsets_of(frame)) is None:
             return formulas
         entry = variable("entry", node.args[0].shape[0])
         own = [
@@ -312,8 +312,9 @@ class Fusion:
             # Here a total exists only once its group is complete: the stores see it, the entries do not.
             final = replace(kernel, accumulators=[]).rewritten(lambda formulas: self._replaced(formulas, totals))
             kernel = replace(final, accumulators=kernel.accumulators)
-            sorts = anchor.op == "scatter" and (frame.is_lazy or offsets_of(anchor) is None)
-            kernel = self._runs(kernel, anchor) if sorts else self._segments(kernel, anchor)
+            starts = offsets_of(frame)
+            sorts = anchor.op == "scatter" and starts is None
+            kernel = self._runs(kernel, anchor) if sorts else self._segments(kernel, anchor, starts)
         searches_once = anchor is None and all(
             each.attr.size is frame.columns for each in pending_in(kernel.formulas()) if each.attr.op == "segment_ids"
         )
@@ -324,10 +325,10 @@ class Fusion:
         for node in () if frame.is_lazy else frame.accumulators:
             self.providers.setdefault(node, (kernel, frame))
 
-    def _segments(self, kernel: Kernel, anchor: Node) -> Segments:
+    def _segments(self, kernel: Kernel, anchor: Node, starts: Node | None) -> Segments:
         length = anchor.args[0].shape[-2]
         within = variable("entry", length)
-        if starts := offsets_of(anchor):
+        if starts:
             offsets = self._offsets(starts, length)
             return Segments(**vars(kernel), entries=length, entry=within, offsets=offsets, length=None)
         entries = kernel.rows * length

@@ -51,7 +51,7 @@ def repeated(nodes: Sequence[Node], stored: Mapping[Node, Storage]) -> list[Node
     found = []
     for node in nodes:
         operands = [] if node in stored else [arg for arg in node.args if not arg.is_empty]
-        own = node.op in FUNCTIONS and FUNCTIONS[node.op].is_costly and FUNCTIONS[node.op].operator in (None, "**")
+        own = node.op in FUNCTIONS and FUNCTIONS[node.op].is_transcendental
         rests_on_reduction[node] = node.op in REDUCING or any(map(rests_on_reduction.get, operands))
         for arg in operands if node.op in (*FUNCTIONS, "broadcast") else ():
             is_candidate = is_costly[arg] and not rests_on_reduction[arg] and arg.ndim and arg.shape[-1] is not ONE

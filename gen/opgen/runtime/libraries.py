@@ -19,8 +19,8 @@ from opgen.runtime.host import host_runtime
 # Takes a shape, and gives a function that makes such arrays.
 Allocator = Callable[[tuple[int, ...]], Callable[[], Any]]
 Picker = Callable[[list[Any]], Sequence[Any]]
-# Takes a call's values, with the key, data and arrays that were read from them. Gives what the call returns, or
-# None to let it go straight to its kernels.
+# Takes a call's values, its route, and the data and arrays that were read from them. Gives what the call returns,
+# or None to let it go straight to its kernels.
 Detour = Callable[[Sequence[Any], Any, list[Any], list[Any]], Any]
 
 
@@ -70,6 +70,13 @@ class Library(ABC):
     def detour(self, op: Any, arrays: Sequence[Any]) -> Detour | None:
         """Lets a framework step into the plain calls of `op` on arrays like these, whatever their sizes."""
         return None
+
+
+def picker(slots: Sequence[int]) -> Picker:
+    """`itemgetter`, but always giving a sequence."""
+    if len(slots) > 1:
+        return operator.itemgetter(*slots)
+    return operator.itemgetter(slice(slots[0], slots[0] + 1) if slots else slice(0))
 
 
 @functools.cache

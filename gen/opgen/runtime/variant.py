@@ -5,7 +5,6 @@ Batches often differ in size from one call to the next, so binding does as littl
 
 import functools
 import itertools
-import operator
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ from opgen.program import Program, buffer_name
 from opgen.render.symbols import Member
 from opgen.runtime import faults
 from opgen.runtime.base import Launcher, Runtime
-from opgen.runtime.libraries import Library, Picker
+from opgen.runtime.libraries import Library, Picker, picker
 from opgen.runtime.overlap import OverlapTest
 from opgen.runtime.prepared import Launch, Prepared
 from opgen.runtime.signature import Signature
@@ -29,13 +28,6 @@ _SCRATCH_ALIGNMENT = 256
 def _wrapped(value: Any, code: str) -> Any:
     """Integer scalars wrap, as NumPy's do."""
     return value if code == "d" else (int(value) + 2**63) % 2**64 - 2**63
-
-
-def _picker(slots: Sequence[int]) -> Picker:
-    """`itemgetter`, but always giving a sequence."""
-    if len(slots) > 1:
-        return operator.itemgetter(*slots)
-    return operator.itemgetter(slice(slots[0], slots[0] + 1) if slots else slice(0))
 
 
 class Variant:
@@ -101,13 +93,13 @@ class Loaded:
         self.stream, self.address = library.stream_getter(like), library.address_getter(like)
         counter = itertools.count(len(signature.array_slots))
         places = [signature.array_slots[result.given] if result.given else next(counter) for result in results]
-        self.results = library.finisher(like, _picker(places), [signature.array_slots[each] for each in self.written])
+        self.results = library.finisher(like, picker(places), [signature.array_slots[each] for each in self.written])
 
     def _size(self, size: Expr) -> int:
         return self.sizes.setdefault(size, len(self.sizes))
 
     def _sizes(self, sizes: Sequence[Expr]) -> Picker:
-        return _picker(list(map(self._size, sizes)))
+        return picker(list(map(self._size, sizes)))
 
     def _slot(self, member: Member) -> int:
         if isinstance(member.value, Expr):
@@ -131,7 +123,7 @@ class Loaded:
                 start=self.runtime.launcher(unit, f"{self.program.graph.spec.name}_{launch.entry}", launch.threads),
                 blocks=self._size(launch.blocks),
                 pack=struct.Struct("".join(each.code for each in changing)).pack,
-                pick=_picker(list(map(self._slot, changing))),
+                pick=picker(list(map(self._slot, changing))),
                 codes=codes,
                 pick_sizes=self._sizes([e if isinstance(e, Expr) else self.variant.first_check for e in sizes]),
                 is_check=launch.entry == "check",
@@ -168,7 +160,7 @@ class Loaded:
         codes, messages = list(self.derived.values()), list(self.program.assumptions.assertions.values())
         floats = [(leaf, self.slots[leaf]) for leaf, value in leaves.items() if type(value) is float]
 
-        names, pick = [leaf for leaf, _ in floats], _picker([slot for _, slot in floats])
+        names, pick = [leaf for leaf, _ in floats], picker([slot for _, slot in floats])
         as_bits = struct.Struct(f"{len(floats)}d")
 
         # By their bits, since 0.0 equals -0.0.

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from opgen.dtypes import HALVES
 from opgen.gradient.derive import seed_name
-from opgen.graph.arguments import Layout, Standin, members
+from opgen.graph.arguments import Layout, Standin, leaves_of, members, regrouped
 from opgen.op import Op
+from opgen.runtime.libraries import picker
 from opgen.spec.model import ArrayType
 from opgen.tasks import Backward, Forward, Higher
 from opgen.torch.tensors import dtype_name
@@ -32,9 +33,11 @@ class Call:
     names: tuple[str, ...]  # of the values after the spec's parameters
     values: Sequence[Any]
 
+    def leaves(self) -> dict[str, Any]:
+        return leaves_of(dict(zip(self.op.names + self.names, self.values, strict=True)))
+
     def tensors(self) -> dict[str, Tensor]:
-        named = zip(self.op.names + self.names, self.values, strict=True)
-        return {leaf: each for pair in named for leaf, each in members(*pair) if isinstance(each, Tensor)}
+        return {leaf: each for leaf, each in self.leaves().items() if isinstance(each, Tensor)}
 
 
 def needing_gradients(tensors: dict[str, Tensor], op: Op) -> tuple[str, ...]:
@@ -50,10 +53,9 @@ class Derivative:
     """
 
     def __init__(self, call: Call, results: Sequence[str], needed: Collection[str]) -> None:
-        tensors = call.tensors()
+        leaves, tensors = list(call.leaves()), call.tensors()
         wrt = needing_gradients(tensors, call.op)
         self.op = call.op
-        self.wanted = [wrt.index(leaf) if leaf in wrt else None for leaf in tensors]
         self.task: Backward | Higher
         if isinstance(call.task, Forward):
             # Autograd sees to it that the indices are still those that the forward pass checked.
@@ -61,53 +63,36 @@ class Derivative:
         else:
             self.task, needed = Higher(call.task, wrt), tensors
             order = self.task.order
-        self.kept_results = [at for at, name in enumerate(results) if order == 1 and name in needed]
+        kept = [leaf for leaf in tensors if leaf in needed]
+        kept_results = [name for name in results if order == 1 and name in needed]
         seeds = [seed_name(name.removesuffix(".new"), order) for name in results]
-        self.names = (*call.names, *(results[at] for at in self.kept_results), *seeds)
+        self.names = (*call.names, *kept_results, *seeds)
         self.routine = call.op.routine(self.task, self.names)
-        self.lists = [at for at, value in enumerate(call.values) if type(value) is list]
-        # Where the tensors are: a value's position, and a member's or None. Those that are not kept leave a dtype.
-        self.kept: list[tuple[int, int | None]] = []
-        self.dropped: list[tuple[int, int | None, str]] = []
-        for at, (name, value) in enumerate(zip(call.op.names + call.names, call.values, strict=True)):
-            for number, (leaf, each) in enumerate(members(name, value)):
-                place = at, number if at in self.lists else None
-                if leaf in tensors and leaf in needed:
-                    self.kept.append(place)
-                elif leaf in tensors:
-                    self.dropped.append((*place, dtype_name(each)))
+        self.likes = [*map_leaves(lambda _: None, call.values), *[None] * len((*kept_results, *seeds))]
 
-    def _copied(self, values: Sequence[Any]) -> list[Any]:
-        copy = list(values)
-        for at in self.lists:
-            copy[at] = list(copy[at])
-        return copy
+        # Places among the call's tensors, which its results follow.
+        places = {leaf: at for at, leaf in enumerate(tensors)}
+        self.wanted = [places[leaf] for leaf in wrt]
+        self.pick_wanted = picker(self.wanted)
+        self.pick_saved = picker(
+            [*map(places.__getitem__, kept), *(len(places) + results.index(e) for e in kept_results)]
+        )
+        self.dropped = [
+            (leaves.index(leaf), places[leaf], dtype_name(each)) for leaf, each in tensors.items() if leaf not in needed
+        ]
+        # From the saved tensors, the results' gradients and the call's leaves to the leaves of the derivative's call.
+        first_leaf = len((*kept, *kept_results, *seeds))
+        own = [kept.index(leaf) if leaf in kept else first_leaf + at for at, leaf in enumerate(leaves)]
+        self.arrange = picker([*own, *range(len(kept), first_leaf)])
 
-    def remember(self, ctx: Any, values: Sequence[Any], results: Sequence[Tensor]) -> None:
-        rest, kept = self._copied(values), []
-        for at, member in self.kept:
-            holder, at = (rest, at) if member is None else (rest[at], member)
-            kept.append(holder[at])
-            holder[at] = None
-        for at, member, dtype in self.dropped:
-            holder, at = (rest, at) if member is None else (rest[at], member)
-            holder[at] = Standin(dtype, tuple(holder[at].shape))
-        for at in self.kept_results:
-            kept.append(results[at])
-        ctx.save_for_backward(*kept)
-        ctx.set_materialize_grads(False)
-        ctx.derivative, ctx.values = self, rest
+    def standins(self, tensors: Sequence[Tensor]) -> dict[int, Standin]:
+        """For the tensors that are not kept, by their places among the leaves."""
+        return {leaf: Standin(dtype, tuple(tensors[at].shape)) for leaf, at, dtype in self.dropped}
 
-    def values(self, ctx: Any, gradients: Sequence[Tensor | None]) -> list[Any]:
-        """Those of the call that gives the gradients."""
-        saved, values = iter(ctx.saved_tensors), self._copied(ctx.values)
-        for at, member in self.kept:
-            holder, at = (values, at) if member is None else (values[at], member)
-            holder[at] = next(saved)
-        return [*values, *saved, *gradients]
-
-    def per_tensor(self, found: Sequence[Tensor]) -> list[Tensor | None]:
-        return [None if at is None else found[at] for at in self.wanted]
+    def values(self, given: Sequence[Tensor | None], leaves: Sequence[Any], standins: dict[int, Standin]) -> list[Any]:
+        """Those of the call that gives the gradients. `given` has the saved tensors, and the results' gradients."""
+        arranged = self.arrange([*given, *map(standins.get, range(len(leaves)), leaves)])
+        return regrouped(iter(arranged), self.likes)
 
 
 def mismatched(op: Op, values: Sequence[Any]) -> list[int]:

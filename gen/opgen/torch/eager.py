@@ -1,6 +1,7 @@
 """Calls on real tensors: straight to the kernels, or through autograd."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,10 +9,11 @@ from torch import Tensor
 from torch._C import _is_tracing, _len_torch_dispatch_stack, is_grad_enabled
 from torch.autograd import forward_ad
 
-from opgen.graph.arguments import regrouped
-from opgen.op import Op
+from opgen.graph.arguments import Standin, regrouped
+from opgen.op import Op, Route
 from opgen.runtime.keys import Key, reading
 from opgen.runtime.libraries import Detour
+from opgen.runtime.prepared import Prepared
 from opgen.runtime.variant import Loaded, Variant
 from opgen.tasks import Forward, saved_name
 from opgen.torch import traced
@@ -34,6 +36,20 @@ def _is_watched() -> bool:
     return _len_torch_dispatch_stack() > 0 or _is_tracing() or forward_ad._current_level >= 0
 
 
+@dataclass(slots=True)
+class _Tape:
+    """Calls with one key under autograd."""
+
+    prepared: Prepared
+    derivative: Derivative
+    standins: dict[int, Standin]
+    # The latest backward pass, with the key of its tensors: all else is settled by the forward pass's key.
+    backward: tuple[Key, Prepared] | None = None
+
+    def apply(self, data: list[Any], arrays: list[Any]) -> Any:
+        return _apply((self, data, arrays), *self.derivative.pick_wanted(arrays))
+
+
 class _Step:
     """Calls of one form under autograd. The first on each variant finds out how they are differentiated."""
 
@@ -49,38 +65,46 @@ class _Step:
         call = Call(self.op, self.task, self.names, listed(values))
         return self.derivatives.setdefault(loaded.variant, Derivative(call, names, program.goal.needed_later))
 
-    def apply(self, values: Sequence[Any], key: Key, data: list[Any], arrays: list[Any]) -> tuple[Any, Loaded]:
+    def tape(self, values: Sequence[Any], key: Key, data: list[Any], arrays: list[Any]) -> _Tape:
         prepared = self.routine.find(values, key, data, arrays)
         derivative = self.derivatives.get(prepared.loaded.variant) or self.derivative(prepared.loaded, values)
-        return _apply((derivative, prepared, values, data, arrays), *arrays), prepared.loaded
+        return _Tape(prepared, derivative, derivative.standins(arrays))
+
+    def apply(self, values: Sequence[Any]) -> tuple[Any, Loaded]:
+        key, data, arrays = reading(values)
+        tape = self.tape(values, key, data, arrays)
+        return tape.apply(data, arrays), tape.prepared.loaded
 
 
 class OpgenFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: tuple[Any, ...], *tensors: Tensor) -> tuple[Tensor, ...]:
-        derivative, prepared, values, data, arrays = call
-        results = prepared.run(data, arrays)
-        derivative.remember(ctx, values, results)
+    def forward(ctx: Any, call: tuple[_Tape, list[Any], list[Any]], *wanted: Tensor) -> tuple[Tensor, ...]:
+        tape, data, arrays = call
+        results = tape.prepared.run(data, arrays)
+        ctx.save_for_backward(*tape.derivative.pick_saved(arrays))
+        ctx.set_materialize_grads(False)
+        ctx.call = tape, data
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        derivative: Derivative = ctx.derivative
-        values = derivative.values(ctx, gradients)
-        key, data, arrays = reading(values)
-        found: Sequence[Tensor]
-        if (prepared := derivative.routine.prepared.get(key)) and not (is_grad_enabled() or _is_watched()):
-            found = prepared.run(data, arrays)
-        elif all(each is None for each in gradients):
+        tape, data = ctx.call
+        derivative, saved, latest = tape.derivative, ctx.saved_tensors, tape.backward
+        key, addresses, arrays = reading(saved + gradients)
+        if latest and latest[0] == key and not (is_grad_enabled() or _is_watched()):
+            return None, *latest[1].run([*derivative.arrange(addresses + data)], arrays)
+        if all(each is None for each in gradients):
             return (None,) * (1 + len(derivative.wanted))
-        elif _is_watched() or not all(each is None or has_memory(each) for each in gradients):
-            values[-len(gradients) :] = [each if each is None else each.to_dense() for each in gradients]
-            found = traced.run(Call(derivative.op, derivative.task, derivative.names, values))
-        elif is_grad_enabled():
-            found = _Step(derivative.op, derivative.task, derivative.names).apply(values, key, data, arrays)[0]
-        else:
-            found = derivative.routine.find(values, key, data, arrays).run(data, arrays)
-        return None, *derivative.per_tensor(found)
+        if _is_watched() or not all(each is None or has_memory(each) for each in gradients):
+            dense = [each if each is None else each.to_dense() for each in gradients]
+            values = derivative.values([*saved, *dense], data, tape.standins)
+            return None, *traced.run(Call(derivative.op, derivative.task, derivative.names, values))
+        values = derivative.values(saved + gradients, data, tape.standins)
+        if is_grad_enabled():
+            return None, *_Step(derivative.op, derivative.task, derivative.names).apply(values)[0]
+        found, prepared = derivative.routine.run(values)
+        tape.backward = key, prepared
+        return None, *found
 
 
 # `Function.apply` spends microseconds on function transforms, whose tensors never come this way.
@@ -96,7 +120,7 @@ def detour(op: Op, arrays: Sequence[Any]) -> Detour | None:
     to_cast: list[int] | None = None
     step: _Step | None = None
 
-    def run(values: Sequence[Any], key: Key, data: list[Any], arrays: list[Any]) -> Any:
+    def run(values: Sequence[Any], route: Route, data: list[Any], arrays: list[Any]) -> Any:
         nonlocal step, to_cast
         if not is_readable or _is_watched():
             return op.packed(traced.call(op, values))
@@ -110,9 +134,9 @@ def detour(op: Op, arrays: Sequence[Any]) -> Detour | None:
             tensors = Call(op, Forward(), (), listed(values[:-1])).tensors()
             step = _Step(op, Forward(needing_gradients(tensors, op), functional=True), op.out_names[:1])
         if is_fresh and values[-1] is None:
-            return step.apply(values, key, data, arrays)[0][0]
-        inputs = *with_copies_to_save(op, values[:-1]), None
-        results, loaded = step.apply(inputs, *reading(inputs))
+            route.kept = route.kept or step.tape(values, route.key, data, arrays)
+            return route.kept.apply(data, arrays)[0]
+        results, loaded = step.apply((*with_copies_to_save(op, values[:-1]), None))
         return op.packed(delivered(op, values, regrouped(iter(results), loaded.program.graph.outputs.values())))
 
     return run

@@ -168,16 +168,22 @@ def _setup_context(ctx: Any, inputs: Operands, output: list[Tensor]) -> None:
         names = [saved_name(graph, name) for name in names]
         return Derivative(call, names, read_by_backward(graph, needing_gradients(call.tensors(), call.op), names))
 
-    _examined(call, derivative).remember(ctx, call.values, output)
+    ctx.derivative, tensors = _examined(call, derivative), list(call.tensors().values())
+    ctx.save_for_backward(*ctx.derivative.pick_saved([*tensors, *output]))
+    ctx.set_materialize_grads(False)
+    ctx.leaves = [None if isinstance(each, Tensor) else each for each in call.leaves().values()]
+    ctx.standins, ctx.tensor_count = ctx.derivative.standins(tensors), len(tensors)
     ctx.others = [None if operand else [] for operand in inputs[3:]]
 
 
 def _backward(ctx: Any, gradients: list[Tensor | None]) -> tuple[Any, ...]:
     derivative: Derivative = ctx.derivative
-    if all(each is None for each in gradients):
-        return None, None, [None] * len(derivative.wanted), *ctx.others
-    found = run(Call(derivative.op, derivative.task, derivative.names, derivative.values(ctx, gradients)))
-    return None, None, derivative.per_tensor(found), *ctx.others
+    found = {}
+    if any(each is not None for each in gradients):
+        values = derivative.values([*ctx.saved_tensors, *gradients], ctx.leaves, ctx.standins)
+        results = run(Call(derivative.op, derivative.task, derivative.names, values))
+        found = dict(zip(derivative.wanted, results, strict=True))
+    return None, None, list(map(found.get, range(ctx.tensor_count))), *ctx.others
 
 
 _run.register_autograd(_backward, setup_context=_setup_context)

@@ -15,7 +15,7 @@ from opgen.plan.patterns.step import SECTOR_BYTES, THREADS, Launch, Step, Worksp
 
 CHECK_ITEMS = 4
 TILE_LINES = 64
-# In costly float32 functions. Longer code than this outgrows the instruction cache.
+# In transcendental float32 functions. Longer code than this outgrows the instruction cache.
 LONGEST_UNROLLED = 48
 
 
@@ -43,8 +43,8 @@ def schedule_map(kernel: Map, workspace: Workspace) -> list[Step]:
 
 def _length(kernel: Map) -> int:
     """Of the code for one element, in the units of `LONGEST_UNROLLED`."""
-    costly = [each for each in on_device(kernel.formulas()) if each.op in FUNCTIONS and FUNCTIONS[each.op].is_costly]
-    return sum(4 if each.dtype == "float64" else 1 for each in costly)
+    calls = [each for each in on_device(kernel.formulas()) if each.op in FUNCTIONS]
+    return sum(4 if each.dtype == "float64" else 1 for each in calls if FUNCTIONS[each.op].is_transcendental)
 
 
 def _transposing_pitch(kernel: Map) -> Expr | None:

@@ -14,7 +14,6 @@ from opgen.plan.packs import ACCESS_BYTES
 from opgen.plan.patterns.step import SECTOR_BYTES, THREADS, Launch, Step, Workspace
 
 MOST_LANES = 1024
-MOST_SIDE = 16
 # A thread of a full block has 64 registers; half of them may hold its part of the row.
 RESIDENT_ELEMENTS = 32
 
@@ -33,13 +32,15 @@ def _fewest_items(count: Expr, lanes: int, most_items: int) -> int:
 
 
 def _interleaved(kernel: Rows, width: int) -> _Layout | None:
-    """For a transposed operand, if a block can hold as many rows as one of its sectors runs across."""
+    """For a transposed operand, if a block can hold several rows, which then share its sectors."""
     if not (across := vectors.loads_across(kernel, kernel.row, kernel.column, kernel.columns)):
         return None
-    side = min(MOST_SIDE, SECTOR_BYTES // min(itemsize(each.dtype) for each in across))
     loads = [each for each in on_device(kernel.formulas()) if each.op == "load"]
     words = sum(max(1, itemsize(each.dtype) // 4) for each in loads if {kernel.row, kernel.column} <= each.variables)
     most_items, count = max(1, RESIDENT_ELEMENTS // width // words), kernel.columns // width
+    # A larger block would cost more than emptier sectors do.
+    is_short = holds(count < THREADS // 8 * most_items + 1)
+    side = 8 if is_short and any(itemsize(each.dtype) < 8 for each in across) else 4
     if not holds(count < MOST_LANES // side * most_items + 1) or any(each.follows for each in kernel.accumulators):
         return None
     choices = [2**power // side for power in range(5, MOST_LANES.bit_length())]

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from opgen.graph.assumptions import divides, holds
+from opgen.graph.assumptions import divides, holds, smallest
 from opgen.graph.expr import ONE, ZERO, ceil_div, computed
 from opgen.plan import vectors
 from opgen.plan.kernels import Segments
@@ -21,7 +21,7 @@ from opgen.plan.patterns.step import (
 FEWEST_ENTRIES_TO_TILE = 16384
 ENTRIES_PER_GROUP = 32
 MOST_TILES = 4096
-MERGING_LANES = 4
+MOST_MERGING_BLOCKS = 512
 
 
 def team_size(entries: int, rows: int, slices: int, lanes: int) -> int:
@@ -93,8 +93,12 @@ def schedule_segments(kernel: Segments, workspace: Workspace) -> list[Step]:
         return Step("segments", layout.kernel, launches, sizes, layout.settings | {"RUN": run}, tuning, buffers)
 
     first = [Launch("tiles", computed(tile_blocks, (tiles + 1) * layout.slices))] * is_tiled
-    if not is_tiled or kernel.length is None or layout.lanes <= MERGING_LANES:
+    count, lanes = kernel.columns // layout.width, layout.lanes
+    if is_tiled and kernel.length is not None:
+        # Here `segments` only merges the tiles of a few rows, and narrow groups spread that over more blocks.
+        choices = [each for each in (1, 4) if each < lanes] + [lanes]
+        lanes = smallest(choices, lambda lanes: kernel.rows * count < lanes * MOST_MERGING_BLOCKS + 1)
+    if lanes == layout.lanes:
         return [step(layout, first)]
-    # Here `segments` only merges the tiles of a few rows, and narrow groups spread that over more threads.
-    narrow = replace(layout, lanes=MERGING_LANES, slices=ceil_div(kernel.columns // layout.width, MERGING_LANES))
+    narrow = replace(layout, lanes=lanes, slices=ceil_div(count, lanes))
     return [step(layout, first, has_segments=False), step(narrow, [])]

@@ -12,7 +12,7 @@ BINS_PER_SCAN_BLOCK = 16
 # Up to here each tile adds up the other tiles' counts itself, which saves a stage per pass.
 MOST_TILES_WITHOUT_SCAN = 24
 # Up to here launches cost the host more than the stages cost the card, so all but the first share one.
-MOST_TILES_JOINED = 256
+MOST_TILES_JOINED = 120
 
 
 def digit_bits(rows: int, passes: int) -> int:
@@ -43,7 +43,7 @@ def schedule_sort(sort: Sort, workspace: Workspace) -> Step:
     # With wide keys the stages together would not fit in shared memory.
     if is_joined := len(later) > 1 and key_bytes == 4 and holds(tiles < MOST_TILES_JOINED + 1):
         later = [Launch("sort_rest", sum((each.blocks for each in later), ZERO), THREADS)]
-        buffers["progress"] = workspace.allocate("Progress", index(8))
+        buffers["progress"] = workspace.allocate("Progress", index(64))
     else:
         sizes["pass"] = ZERO
     settings: dict[str, int | str] = {"ITEMS": items, "Key": f"u{8 * key_bytes}", "is_joined": is_joined}

@@ -27,7 +27,8 @@ def good_calls(on):
     with mock.patch.object(sort, "MOST_TILES_JOINED", 0):
         on.gradients(fresh("embedding"), normal((2000, 1)), integers(2000, 100001))
     # Vectors that cross the end of a row.
-    neighbours.test_a_vector_that_crosses_the_end_of_a_row(on, 17)
+    for width in (17, 2051):
+        neighbours.test_a_vector_that_crosses_the_end_of_a_row(on, width)
     # A whole row's update inside its reduction.
     optimizers.follow_formula(on, "rowwise_adagrad", 90, 12, 6000, 1)
     # Sums down the columns inside a row kernel, and inside a map.
@@ -39,8 +40,9 @@ def good_calls(on):
         np.testing.assert_allclose(on(ops.logsumexp, x), np.log(np.exp(x.astype(float)).sum(1)), rtol=1e-6)
     x = np.abs(normal((67, 70)))
     assert (on(ops.relu, x.T) == x.T).all()
-    # Rows of a transposed operand, a costly formula on one, and a long sum down the columns.
+    # Rows of a transposed operand, few lines of one, a costly formula on one, and a long sum down the columns.
     on(ops.softmax, normal((300, 19)).T)
+    on(ops.relu, normal((2050, 3)).T)
     on(ops.softplus, normal((130, 40), "float64").T)
     on(ops.logsumexp, normal((1100, 100)), 0)
     # A lookup by a scatter's own index.

@@ -5,7 +5,7 @@ import pytest
 
 import opgen
 from helpers import ROOT, assert_close, fresh, integers, last_steps, normal, wide
-from opgen import resources
+from opgen import ops, resources
 from opgen.plan import column_sums, planner, staging
 from opgen.plan.memory import on_device
 from opgen.plan.patterns import sort
@@ -65,6 +65,32 @@ def test_a_sort_gives_the_same_in_one_launch_and_in_several(on, monkeypatch, mos
     gradient = on.gradients(op, np.zeros((rows, 1), "float32"), at)[1]["weight"]
     assert (gradient[:, 0] == np.bincount(at, minlength=rows)).all()
     assert (len(last_steps(op)[1].launches) == 2) == bool(most_tiles)
+
+
+@pytest.mark.parametrize(("lines", "length"), [(2, 2050), (9, 2049), (17, 4100), (40, 100), (70, 36), (65, 1000)])
+@pytest.mark.parametrize("dtype", ["float16", "float64"])
+def test_a_transposed_operand_is_read_in_tiles_of_any_shape(on, lines, length, dtype):
+    op, x = fresh("relu"), normal((length, lines), dtype).T
+    assert (on(op, x) == np.maximum(x, 0)).all()
+    assert last_steps(op)[0].settings["transposes"]
+
+
+def test_a_sum_over_all_of_a_transposed_operand_copies_it_first(on, monkeypatch, define):
+    monkeypatch.setattr(staging, "FEWEST_ELEMENTS", 0)
+    op = define("{name: total, inputs: {x: 'T[R, C]'}, outputs: {y: 'T[()]'}, compute: y = sum(x)}")
+    x = normal((500, 70)).T
+    assert_close(on(op, x), wide(x).sum(), np.abs(x).sum())
+    assert [step.template for step in last_steps(op)] == ["map", "segments"]
+
+
+@pytest.mark.parametrize(("width", "is_saved"), [(8, False), (9, True)])
+def test_reductions_over_tiny_rows_are_done_again_and_not_saved(on, width, is_saved):
+    x, dy = normal((40, width)), normal((40, width), seed=1)
+    saved = opgen.forward(ops.log_softmax, on.put(x))[1]
+    assert (saved.keys() > {"x", "axis"}) == is_saved
+    shares = np.exp(wide(x)) / np.exp(wide(x)).sum(1, keepdims=True)
+    gradient = on.get(opgen.backward(ops.log_softmax, saved, on.put(dy))["x"])
+    assert_close(gradient, dy - shares * wide(dy).sum(1, keepdims=True), np.abs(dy).sum(1, keepdims=True))
 
 
 def test_a_costly_formula_on_a_transposed_operand_runs_in_a_loop(on):

@@ -132,7 +132,7 @@ def test_the_gradient_of_a_softmax_over_an_outer_axis(on, shape):
     assert_close(on.vjp(ops.softmax, x, 1)[1](dy)["x"], y * (dy - (y * dy).sum(1, keepdims=True)), magnitude)
 
 
-@pytest.mark.parametrize("width", [7, 8, 9, 17, 101])
+@pytest.mark.parametrize("width", [7, 8, 9, 17, 101, 2051])
 def test_a_vector_that_crosses_the_end_of_a_row(on, width):
     table, at = normal((30, width), "float16"), integers(30, 45)
     assert_equal(on(ops.embedding, table, at), table[at])

@@ -102,7 +102,7 @@ def test_a_wrong_example_fails_at_its_line(spec_file):
     ("template", "old", "new", "op"),
     [
         ("map.cu.j2", "if (blockIdx.x == 0 &&", "if (blockIdx.x == 1 &&", "gelu"),
-        ("shared/row_lanes.cuh", "(own, 1, WARPS)", "(own, 1, WARPS / 2)", "rms_norm"),
+        ("shared/row_lanes.cuh.j2", "SIDE * SHARERS)", "SIDE * SHARERS / 2)", "rms_norm"),
         ("shared/tile.cuh.j2", "collect(current, group + 1);", "", "index_add"),
         ("shared/types.cuh", "0xfff + (bits >> 13 & 1)) >> 13", "0x3fff) >> 13", "silu"),
         ("map.cu.j2", "constexpr int THREADS", "constexpr THREADS", "relu"),

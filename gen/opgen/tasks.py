@@ -8,14 +8,15 @@ from opgen import dtypes
 from opgen.gradient import derive
 from opgen.graph import elementwise, views
 from opgen.graph.arguments import Layout, Source, Standin, members
-from opgen.graph.assumptions import current
+from opgen.graph.assumptions import current, holds
 from opgen.graph.dag import walk
-from opgen.graph.expr import Expr
+from opgen.graph.expr import ONE, Expr
 from opgen.graph.node import REDUCING, Node, shown
 from opgen.graph.trace import Graph, shape_of
 
 # Arguments besides the spec's own have a colon in their names, which no spec can use.
 SCALE = "gradient:scale"
+LONGEST_REDONE_ROW = 8
 
 
 def out_name(name: str) -> str:
@@ -110,6 +111,15 @@ def read_by_backward(graph: Graph, wrt: Iterable[str], at_hand: Container[str] |
     return {names[node]: node for node in read if node in names}
 
 
+def _without_tiny_rows(graph: Graph, wrt: Iterable[str], read: dict[str, Node]) -> dict[str, Node]:
+    """`read`, less the reductions that are quicker to do again in the one kernel that makes all gradients."""
+    sizes = {graph.input_leaves[leaf].size for leaf in _input_leaves(graph, wrt)}
+    along_rows = {name: node.args[0] for name, node in read.items() if node.op == "reduce" and node.shape[1] is ONE}
+    tiny = {name for name, x in along_rows.items() if sizes == {x.size} and holds(x.shape[1] < LONGEST_REDONE_ROW + 1)}
+    fewer = read_by_backward(graph, wrt, read.keys() - tiny) if tiny else read
+    return fewer if fewer.keys() <= read.keys() else read
+
+
 def saved_name(graph: Graph, result: str) -> str:
     """The name under which the backward pass finds one of the forward pass's results."""
     return result + ".new" * (result in graph.input_leaves)
@@ -127,6 +137,7 @@ class Forward:
 
     wrt: tuple[str, ...] = ()
     functional: bool = False  # whether outputs that update an input get arrays of their own instead
+    is_traced: bool = False  # whether a graph holds the call, so that sizes must not decide what it saves
 
     def goal(self, graph: Graph) -> Goal:
         results = []
@@ -143,6 +154,7 @@ class Forward:
                 else:
                     results.append(update_of(graph, leaf) if output.in_place else Result(leaf, node, node.dtype))
         read = read_by_backward(graph, self.wrt) if self.wrt else {}
+        read = read if self.is_traced else _without_tiny_rows(graph, self.wrt, read)
         results += [Result(name, node, node.dtype) for name, node in read.items() if node.op not in ("input", "stored")]
         return Goal(results, _arriving_inputs(graph), frozenset(read))
 

@@ -18,6 +18,8 @@ ACCESS_BYTES = 16
 LONGEST_PACK_BYTES = 64
 # The position within a thread's vector, and the vector's width. Their extents are left open, since the width varies.
 LANE, WIDTH = (Expr.make("var", (), INDEX, (name, index(2**62))) for name in ("lane", "width"))
+# Whether a thread's vectors each lie within one row, which its code knows at compile time.
+WITHIN_ROW = Expr.make("var", (), "bool", ("within_row", index(2)))
 
 
 class _Spread(NamedTuple):
@@ -155,20 +157,24 @@ class Packer:
         return packed
 
 
-def with_two_rows(formulas: list[Expr], column: Expr, width: int, labels: dict[Expr, str]) -> list[Expr]:
-    """A vector that may cross the end of a row has two rows at most, so what belongs to a row is worked out twice."""
-    for row in on_device(formulas):
-        if row.op != "quotient" or row.args[0] is not column + LANE or not holds(row.args[1] >= width):
-            continue
-        first, last = column // row.args[1], (column + WIDTH - 1) // row.args[1]
-        is_in_first = (first + 1) * row.args[1] - column > LANE
+def crossed_rows(formulas: list[Expr], column: Expr, width: int) -> list[Expr]:
+    """The row numbers that may change within a vector, and at most once."""
+    rows = [each for each in on_device(formulas) if each.op == "quotient" and each.args[0] is column + LANE]
+    return [row for row in rows if holds(row.args[1] >= width)]
 
-        def twice(value: Expr, is_in_first: Expr = is_in_first) -> Expr:
-            is_costly = value.op in ("load", "check") or (value.op in FUNCTIONS and FUNCTIONS[value.op].is_costly)
-            if not is_costly or LANE not in value.variables:
-                return value
-            both = [expr.rewrite([value], {is_in_first: each}, labels)[0] for each in (TRUE, FALSE)]
-            return value if any(LANE in each.variables for each in both) else expr.apply("where", is_in_first, *both)
 
-        formulas = expr.rewrite(formulas, {row: expr.apply("where", is_in_first, first, last)}, labels, twice)
-    return formulas
+def with_two_rows(row: Expr, is_within: Expr, labels: dict[Expr, str], formulas: list[Expr]) -> list[Expr]:
+    """Works out what belongs to `row` just twice for a vector: for its first lane and for its last."""
+    column, length = row.args[0] - LANE, row.args[1]
+    first = column // length
+    last = expr.apply("where", is_within, first, (column + WIDTH - 1) // length)
+    is_in_first = is_within | ((first + 1) * length - column > LANE)
+
+    def twice(value: Expr) -> Expr:
+        is_costly = value.op in ("load", "check") or (value.op in FUNCTIONS and FUNCTIONS[value.op].is_costly)
+        if not is_costly or LANE not in value.variables:
+            return value
+        both = [expr.rewrite([value], {is_in_first: each}, labels)[0] for each in (TRUE, FALSE)]
+        return value if any(LANE in each.variables for each in both) else expr.apply("where", is_in_first, *both)
+
+    return expr.rewrite(formulas, {row: expr.apply("where", is_in_first, first, last)}, labels, twice)

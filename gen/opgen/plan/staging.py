@@ -8,12 +8,12 @@ from opgen.functions import FUNCTIONS
 from opgen.graph.assumptions import holds
 from opgen.graph.expr import ONE, ZERO
 from opgen.graph.node import REDUCING, Node
-from opgen.plan.kernels import Grouped, Kernel, Map, Rows, Runs
+from opgen.plan.kernels import Grouped, Kernel, Map, Rows, Runs, Segments
 from opgen.plan.memory import Buffer, Storage, on_device
 from opgen.plan.patterns.rows import reads_across_rows
 from opgen.plan.patterns.step import SECTOR_BYTES
 from opgen.plan.patterns.windows import suits_windows
-from opgen.plan.vectors import loads_across
+from opgen.plan.vectors import FEWEST_LANES_ACROSS, loads_across, loads_across_lines
 
 FEWEST_ELEMENTS = 2**20
 FEWEST_REPEATS = 8
@@ -82,6 +82,9 @@ def _read_across(kernel: Kernel) -> list[Buffer]:
         return [buffer for buffer, count in counts.items() if count >= FEWEST_READS]
     if (isinstance(kernel, Runs) and suits_windows(kernel)) or (isinstance(kernel, Rows) and reads_across_rows(kernel)):
         return []
+    if isinstance(kernel, Segments) and kernel.columns is ONE:
+        found = loads_across_lines(kernel, kernel.entry)
+        return [load.attr for load, length in found if holds(length >= FEWEST_LANES_ACROSS)]
     along, by_lane, lanes = kernel.entry if isinstance(kernel, Grouped) else kernel.row, kernel.column, kernel.columns
     if isinstance(kernel, Rows) and kernel.inner is not ONE:
         along, by_lane, lanes = kernel.column, kernel.beside, kernel.inner

@@ -46,6 +46,18 @@ def loads_across(kernel: Kernel, along: Expr, by_lane: Expr, lanes: Expr) -> lis
     return across if across and holds(lanes >= FEWEST_LANES_ACROSS) else []
 
 
+def loads_across_lines(kernel: Kernel, flat: Expr) -> list[tuple[Expr, Expr]]:
+    """Where `flat` counts line after line: the loads that are contiguous across the lines, with the lines' length."""
+    found = []
+    for load in on_device(kernel.formulas()):
+        terms = expr.terms(load.args[0]) if load.op == "load" else {}
+        # A value that is merely repeated along the line does not run across it.
+        for (atom, *others), scale in filter(all, terms.items()) if any(flat in each for each in terms) else ():
+            if scale == 1 and not others and atom.op == "quotient" and atom.args[0] is flat:
+                found.append((load, atom.args[1]))
+    return found
+
+
 def items_in_flight(kernel: Kernel, width: int) -> int:
     """How many vectors a thread should load at once, from one array, to keep memory busy."""
     return 4 if width * element_bytes(kernel) > 8 else 8

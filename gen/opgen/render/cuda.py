@@ -12,7 +12,7 @@ from opgen.graph.expr import ONE, TRUE, ZERO, Expr, apply, const, rewrite
 from opgen.graph.node import Node
 from opgen.plan.kernels import Accumulator, Grouped, Kernel, Map, Rows, Runs, Segments, Sort, Test
 from opgen.plan.memory import Buffer, on_device
-from opgen.plan.packs import LANE
+from opgen.plan.packs import LANE, WITHIN_ROW
 from opgen.plan.patterns.step import Step
 from opgen.plan.planner import Plan
 from opgen.render.environment import environment
@@ -141,9 +141,10 @@ def _accumulate(
 
 
 def _map(kernel: Map, context: _Context) -> dict[str, Any]:
-    return {
-        "body": Hole(context.symbols, {kernel.column: "column[u]"}, has_eager_lanes=True).run([], kernel.stores, "")
-    }
+    hole = Hole(context.symbols, {kernel.column: "column[u]", WITHIN_ROW: "WITHIN_ROW"}, has_eager_lanes=True)
+    length = context.step.sizes.get("row_length")
+    by_row_length = "" if length is None else context.symbols.divisor(length, "row_length")
+    return {"body": hole.run([], kernel.stores, ""), "by_row_length": by_row_length}
 
 
 def _check(tests: Sequence[Test], context: _Context) -> dict[str, Any]:

@@ -89,7 +89,7 @@ def _task(fields: dict[str, Any]) -> AnyTask:
     wrt = tuple(fields["wrt"])
     if "base" in fields:
         return Higher(_task(fields["base"]), wrt)  # type: ignore[arg-type]
-    return Forward(wrt, True) if "functional" in fields else Backward(wrt, fields["is_trusted"])
+    return Forward(wrt, True, is_traced=True) if "functional" in fields else Backward(wrt, fields["is_trusted"])
 
 
 @functools.lru_cache(4096)
@@ -201,7 +201,9 @@ def _forward_call(op: Op, values: Sequence[Any]) -> Call:
     if tensors and torch.amp.is_autocast_available(device_type := next(iter(tensors.values())).device.type):
         inputs = widened(inputs, mismatched(op, inputs)) if torch.is_autocast_enabled(device_type) else inputs
     wrt = needing_gradients(tensors, op) if torch.is_grad_enabled() else ()
-    return Call(op, Forward(wrt, functional=True), (), with_copies_to_save(op, inputs) if wrt else inputs)
+    return Call(
+        op, Forward(wrt, functional=True, is_traced=True), (), with_copies_to_save(op, inputs) if wrt else inputs
+    )
 
 
 def call(op: Op, values: Sequence[Any]) -> list[Any]:

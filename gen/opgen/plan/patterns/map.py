@@ -5,40 +5,42 @@ from collections.abc import Iterable, Sequence
 
 from opgen.functions import FUNCTIONS
 from opgen.graph import expr
-from opgen.graph.assumptions import divides, equal, holds
-from opgen.graph.expr import ZERO, Expr, ceil_div
+from opgen.graph.assumptions import divides, equal, holds, smallest
+from opgen.graph.expr import FALSE, ZERO, Expr, ceil_div
 from opgen.plan import vectors
 from opgen.plan.kernels import Map, Test
 from opgen.plan.memory import on_device
-from opgen.plan.packs import with_two_rows
-from opgen.plan.patterns.step import SECTOR_BYTES, THREADS, Launch, Step, Workspace
+from opgen.plan.packs import WITHIN_ROW, crossed_rows, with_two_rows
+from opgen.plan.patterns.step import SECTOR_BYTES, THREADS, WARP, Launch, Step, Workspace
 
 CHECK_ITEMS = 4
-TILE_LINES = 64
+TILE_LINES = (4, 16, 64)
+PATCH_SPAN = 4
+LONG_LINE = 2048
 # In transcendental float32 functions. Longer code than this outgrows the instruction cache.
 LONGEST_UNROLLED = 48
 
 
 def schedule_map(kernel: Map, workspace: Workspace) -> list[Step]:
     options = {width: vectors.vectorised(kernel, width, workspace.labels) for width in vectors.widths(kernel)}
+    if (pitch := _transposing_pitch(kernel)) is not None:
+        width = next(width for width in options if divides(width, pitch))
+        return [_transposing(options[width], width, pitch)]
     width = min(reversed(options), key=lambda width: vectors.cost(options[width], width))
-    chosen = options[width].rewritten(lambda found: with_two_rows(found, kernel.column, width, workspace.labels))
+    sizes, chosen = {"elements": kernel.columns}, options[width]
+    for row in crossed_rows(chosen.formulas(), kernel.column, width):
+        # Nearly all vectors lie within a long row, and these get code of their own.
+        is_long = "row_length" not in sizes and holds(row.args[1] >= LONG_LINE)
+        sizes |= {"row_length": row.args[1]} if is_long else {}
+        chosen = chosen.rewritten(
+            functools.partial(with_two_rows, row, WITHIN_ROW if is_long else FALSE, workspace.labels)
+        )
     # A lookup waits for memory twice in a row, so it needs more loads in flight.
     looks_up = any(each.op == "bounded" for each in on_device(chosen.formulas()))
     items = max(1, (4 if looks_up else 2) // vectors.vector_loads(chosen))
-    blocks, sizes = ceil_div(kernel.columns, THREADS * items * width), {"elements": kernel.columns}
     settings: dict[str, int | str] = {"VEC": width, "ITEMS": items, "transposes": False}
     settings["has_tail"] = width > 1 and vectors.is_plain(chosen)
-    if (pitch := _transposing_pitch(kernel)) is not None:
-        width = next(width for width in options if divides(width, pitch))
-        # A warp takes at least a sector of each line, and more where lines are long enough to fill such tiles.
-        sector = SECTOR_BYTES // (width * vectors.element_bytes(kernel))
-        patch = 8 if holds(pitch >= 64 * width) else min(8, max(2, sector))
-        items = next((n for n in (8, 4, 2) if n <= patch and n * width * _length(kernel) <= LONGEST_UNROLLED), 1)
-        chosen, settings = options[width], {"VEC": width, "ITEMS": items, "PATCH_VECTORS": patch, "transposes": True}
-        lines, across = kernel.columns // pitch, ceil_div(pitch, 4 * patch * width)
-        blocks, sizes = across * ceil_div(lines, TILE_LINES), {"lines": lines, "pitch": pitch, "tiles_across": across}
-    return [Step("map", chosen, [Launch("map", blocks)], sizes, settings)]
+    return [Step("map", chosen, [Launch("map", ceil_div(kernel.columns, THREADS * items * width))], sizes, settings)]
 
 
 def _length(kernel: Map) -> int:
@@ -48,27 +50,27 @@ def _length(kernel: Map) -> int:
 
 
 def _transposing_pitch(kernel: Map) -> Expr | None:
-    """How far apart in the result are elements that neighbour each other in an operand which runs across it."""
-    for load in on_device(kernel.formulas()):
-        if load.op != "load" or kernel.column not in load.variables:
-            continue
-        for monomial, scale in expr.terms(load.args[0]).items():
-            if (
-                scale == 1
-                and len(monomial) == 1
-                and monomial[0].op == "quotient"
-                and monomial[0].args[0] is kernel.column
-            ):
-                pitch = monomial[0].args[1]
-                # A value that is merely repeated along the line does not run across it.
-                if all(kernel.column not in each for each in expr.terms(load.args[0])):
-                    continue
-                fills_tiles = (pitch * vectors.element_bytes(kernel) >= 2 * SECTOR_BYTES) & (
-                    kernel.columns >= pitch * TILE_LINES // 2
-                )
-                if holds(fills_tiles) and equal(kernel.columns % pitch, 0):
-                    return pitch
+    for _, pitch in vectors.loads_across_lines(kernel, kernel.column):
+        size = vectors.element_bytes(kernel)
+        has_many_lines = (pitch * size >= 2 * SECTOR_BYTES) & (kernel.columns >= pitch * TILE_LINES[-1] // 2)
+        if holds(has_many_lines | (pitch >= LONG_LINE)) and equal(kernel.columns % pitch, 0):
+            return pitch
     return None
+
+
+def _transposing(kernel: Map, width: int, pitch: Expr) -> Step:
+    # A warp takes at least a sector of each line, and more where lines are long enough to fill such tiles.
+    sector = max(2, SECTOR_BYTES // (width * vectors.element_bytes(kernel)))
+    patch = smallest(
+        [each for each in (2, 4) if each >= sector] + [8], lambda each: pitch < PATCH_SPAN * each * width + 1
+    )
+    items = next((n for n in (8, 4, 2) if n <= patch and n * width * _length(kernel) <= LONGEST_UNROLLED), 1)
+    lines = kernel.columns // pitch
+    tile_lines = smallest([each for each in TILE_LINES if each * patch >= WARP], lambda each: lines < each + 1)
+    across = ceil_div(pitch, THREADS * patch // tile_lines * width)
+    sizes = {"lines": lines, "pitch": pitch, "tiles_across": across}
+    settings = {"VEC": width, "ITEMS": items, "PATCH_VECTORS": patch, "TILE_LINES": tile_lines, "transposes": True}
+    return Step("map", kernel, [Launch("map", across * ceil_div(lines, tile_lines))], sizes, settings)
 
 
 def check_blocks(sizes: Iterable[Expr]) -> Expr:

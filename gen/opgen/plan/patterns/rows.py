@@ -31,13 +31,18 @@ def _fewest_items(count: Expr, lanes: int, most_items: int) -> int:
     return smallest(options, lambda items: count < lanes * items + 1)
 
 
+def _words(kernel: Rows) -> int:
+    """The registers that one element's loads take, if they do not come in vectors."""
+    own = {kernel.row, kernel.column} - {ZERO}
+    loads = [each for each in on_device(kernel.formulas()) if each.op == "load" and own <= each.variables]
+    return max(1, sum(max(1, itemsize(each.dtype) // 4) for each in loads))
+
+
 def _interleaved(kernel: Rows, width: int) -> _Layout | None:
     """For a transposed operand, if a block can hold several rows, which then share its sectors."""
     if not (across := vectors.loads_across(kernel, kernel.row, kernel.column, kernel.columns)):
         return None
-    loads = [each for each in on_device(kernel.formulas()) if each.op == "load"]
-    words = sum(max(1, itemsize(each.dtype) // 4) for each in loads if {kernel.row, kernel.column} <= each.variables)
-    most_items, count = max(1, RESIDENT_ELEMENTS // width // words), kernel.columns // width
+    most_items, count = max(1, RESIDENT_ELEMENTS // width // _words(kernel)), kernel.columns // width
     # A larger block would cost more than emptier sectors do.
     is_short = holds(count < THREADS // 8 * most_items + 1)
     side = 8 if is_short and any(itemsize(each.dtype) < 8 for each in across) else 4
@@ -56,6 +61,7 @@ def _lay_out(kernel: Rows) -> _Layout:
         return interleaved
     count = kernel.columns // width
     loads = vectors.vector_loads(vectors.vectorised(kernel, width, {}), kernel.row)
+    loads = max(1, _words(kernel) // 2) if width == 1 else loads
     usual_items = max(1, vectors.items_in_flight(kernel, width) // loads)
     if not kernel.accumulators:
         # Its threads take many rows each, so with full hands there would be too few of them.
@@ -83,9 +89,7 @@ def _side_by_side(kernel: Rows, workspace: Workspace) -> Step:
     )
     size = vectors.element_bytes(turned)
     width = next(each for each in (4, 2, 1) if each * size <= ACCESS_BYTES and divides(each, kernel.inner))
-    loads = [each for each in on_device(flat.formulas()) if each.op == "load" and {row, flat.column} <= each.variables]
-    words = sum(max(1, itemsize(each.dtype) // 4) for each in loads)
-    most_items = max(2, min(16, RESIDENT_ELEMENTS // width // max(1, words)))
+    most_items = max(2, min(16, RESIDENT_ELEMENTS // width // _words(replace(flat, row=row))))
     side = FEWEST_SIDE_BY_SIDE // min(width, 2)
     choices = [2**power for power in range((MOST_LANES // side).bit_length())]
     lanes = smallest(choices, lambda lanes: kernel.columns < lanes * most_items + 1)

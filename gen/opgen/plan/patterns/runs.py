@@ -19,6 +19,7 @@ FILL_ROWS = 4096
 FEWEST_FILL_VECTORS, MOST_FILL_VECTORS = 2048, 8192
 SHARE_BITS = 30
 MOST_FEW_ENTRIES = 4096
+MOST_FEW_ELEMENTS = 2**22
 MOST_FEW_BLOCKS = 512
 
 
@@ -122,8 +123,9 @@ def part_rows(rows: int, entries: int, slices: int, lanes: int) -> int:
 
 
 def schedule_few(kernel: Runs, workspace: Workspace) -> list[Step]:
-    """Nothing, unless all entries fit in one block's shared memory."""
-    if not holds((kernel.entries < MOST_FEW_ENTRIES + 1) & (kernel.rows < 2**31)):
+    """Nothing, unless all entries fit in one block's shared memory, and the work is small beside a launch."""
+    is_small = (kernel.entries < MOST_FEW_ENTRIES + 1) & (kernel.entries * kernel.columns < MOST_FEW_ELEMENTS + 1)
+    if not holds(is_small & (kernel.rows < 2**31)):
         return []
     # Few lanes make many groups, which a row with most of the entries needs.
     layout = _lay_out(kernel, workspace, 8 if holds(kernel.entries >= 64) else WARP)

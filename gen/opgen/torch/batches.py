@@ -126,5 +126,5 @@ def joined(batches: Sequence[Batch]) -> Batch:
 
 def lengthened(tensor: Tensor, length: int) -> Tensor:
     """With zeros at the end of the first axis."""
-    missing = length - len(tensor)
+    missing = length - tensor.shape[0]
     return torch.cat([tensor, tensor.new_zeros(missing, *tensor.shape[1:])]) if missing else tensor

@@ -141,9 +141,8 @@ class EmbeddingBagCollection(nn.Module):
         else:
             made = Pass(self._packed(bags), [], faults.state.errors_taken if faults.state.deferring else None)
             results = [self._pool_stack(*pair, self._like) for pair in zip(self._stacks, made.batches, strict=True)]
-        pooled = results[0].flatten(1) if len(results) == 1 else torch.cat([each.flatten(1) for each in results], 1)
-        # Detached, since autograd forbids changing in place a view that a function of ours gives.
-        return pooled.detach() if self._order is None else ops.gather(pooled, self._order, axis=1), made
+        pooled = results[0] if len(results) == 1 else torch.cat(results, 1)
+        return pooled if self._order is None else ops.gather(pooled, self._order, axis=1), made
 
     def _pool_stack(self, stack: Stack, batch: Batch, like: Tensor) -> Tensor:
         try:
@@ -171,15 +170,15 @@ class EmbeddingBagCollection(nn.Module):
             counts, weighted = zip(*(told[number] for _, told, _ in heard), strict=True)
             made.batches.append(sharding.all_batches(own[number], max(made.bags_by_rank), counts, any(weighted)))
             total = sharding.own_sum(self._pool_stack(stack, made.batches[-1], self._like.float()))
-            results.append(total[: made.bags_by_rank[sharding.rank]].to(self._like.dtype))
+            # Detached, since autograd forbids changing in place a view that a function of ours gives.
+            results.append(total[: made.bags_by_rank[sharding.rank]].to(self._like.dtype).detach())
         return results, made
 
     def _by_stack(self, dy: Tensor) -> list[Tensor]:
         if self._order_back is not None:
             dy = ops.gather(dy, self._order_back, axis=1)
-        shapes = [(len(stack.tables), stack.width) for stack in self._stacks]
-        parts = dy.split([tables * width for tables, width in shapes], 1) if len(shapes) > 1 else [dy]
-        return [part.unflatten(1, shape) for part, shape in zip(parts, shapes, strict=True)]
+        widths = [len(stack.tables) * stack.width for stack in self._stacks]
+        return list(dy.split(widths, 1)) if len(widths) > 1 else [dy]
 
     def _gradients(self, passes: Sequence[Pass], dys: list[Tensor]) -> list[Tensor]:
         """Of each pass, and when sharded of each rank in it."""
@@ -199,11 +198,12 @@ class EmbeddingBagCollection(nn.Module):
         if settings.get("seed") or ("seed" in settings and self._like.dtype is not torch.float32):
             settings["seed"] = ((settings["seed"] or 0) * 2**32 + number) % 2**63
         step = functools.partial(self._step, **settings, **({"step": number} if self._counts_steps else {}))
-        bags = max(map(len, gradients))
+        bags = max(each.shape[0] for each in gradients)
         parts = zip(*(self._by_stack(lengthened(each, bags)) for each in gradients), strict=True)
         for at, (stack, dys) in enumerate(zip(self._stacks, parts, strict=True)):
             batch, dy = joined([made.batches[at] for made in passes]), torch.cat(dys, 1) if len(dys) > 1 else dys[0]
-            stack.update(batch, dy.to(self._like.dtype), self._like, None if scale == 1 else scale, step)
+            dy = dy if dy.dtype is self._like.dtype else dy.to(self._like.dtype)
+            stack.update(batch, dy, self._like, None if scale == 1 else scale, step)
         _count_step(self.steps)
         self._steps = number
 

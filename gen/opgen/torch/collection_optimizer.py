@@ -43,7 +43,7 @@ class CollectionOptimizer(torch.optim.Optimizer):
             raise RuntimeError(
                 f"{MOST_PASSES} backward passes are waiting; only `collection.optimizer.step()` applies them"
             )
-        self.waiting.append((made, dy, dy._version))
+        self.waiting.append((made, dy.detach() if dy.requires_grad else dy, dy._version))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.waiting.clear()
@@ -61,7 +61,7 @@ class CollectionOptimizer(torch.optim.Optimizer):
             raise RuntimeError("the gradient of a collection's result was changed in place before the step")
         if waiting:
             passes = [made for made, _, _ in waiting]
-            gradients = self.collection._gradients(passes, [dy.detach() for _, dy, _ in waiting])
+            gradients = self.collection._gradients(passes, [dy for _, dy, _ in waiting])
             if math.isfinite(scale := self._unscaling(scaler, gradients) if scaler else 1):
                 settings = {name: self.param_groups[0][name] for name in self.setting_names}
                 self.collection._update(passes, gradients, scale, settings)

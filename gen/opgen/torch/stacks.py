@@ -70,7 +70,7 @@ class Stack:
         return weight, batch.indices, tables, like, offsets, first_entries, weights, self.mode, length, self.is_sharded
 
     def pooled(self, batch: Batch, like: Tensor) -> Tensor:
-        """Bags by tables by width, in the dtype of `like`."""
+        """A line for each bag, with the tables side by side, in the dtype of `like`."""
         return _table_bags.call(*self._values(self.weight, batch, like), None)  # type: ignore[no-any-return]
 
     def update(self, batch: Batch, dy: Tensor, like: Tensor, scale: float | None, step: Callable[..., Any]) -> None:

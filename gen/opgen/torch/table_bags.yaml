@@ -33,4 +33,4 @@ compute: |
   found = weight[where(is_elsewhere, 0, at)] * per_sample_weights[:, None]
   rows = where(reshape(is_elsewhere, -1, 1), 0, found)
   pooled = reduce(rows.reshape(F, -1, length, D), mode, 2) if even else segment_reduce(rows, starts, mode).reshape(F, B, D)
-  y = pooled.transpose(1, 0, 2)
+  y = pooled.transpose(1, 0, 2).reshape(pooled.shape[1], F * D)

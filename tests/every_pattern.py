@@ -43,7 +43,7 @@ def good_calls(on):
     # Rows of a transposed operand, few lines of one, a costly formula on one, and a long sum down the columns.
     on(ops.softmax, normal((300, 19)).T)
     on(ops.relu, normal((2050, 3)).T)
-    on(ops.softplus, normal((130, 40), "float64").T)
+    on(ops.softplus, normal((300, 40), "float64").T)
     on(ops.logsumexp, normal((1100, 100)), 0)
     # A lookup by a scatter's own index.
     on(

@@ -147,3 +147,21 @@ def test_graph_capture_defers_checks_by_itself(gpu):
         with pytest.raises(IndexError, match=r"indices\[1\] is 4"):
             opgen.synchronize()
         assert_equal(out.get(), [[7, 8], [np.nan, np.nan]])
+
+
+@pytest.mark.parametrize("count", [20, 5000])
+def test_a_deferred_call_checks_the_lookups_of_entries_that_a_scatter_leaves_out(on, define, count):
+    op = define("""
+        name: kept_rows
+        inputs:
+          table: T[V, D]
+          source: index[N]
+          to: index[N]
+          keep: bool[N]
+        outputs:
+          y: T[V, D]
+        compute: y = scatter_reduce(table[source], to, V, where=keep[:, None])
+    """)
+    at = np.arange(count)
+    with pytest.raises(IndexError, match=r"source\[7\] is 9"), opgen.deferred_checks():
+        on(op, np.ones((9, 4), "float32"), np.where(at == 7, 9, 0), at % 9, at != 7)

@@ -94,7 +94,7 @@ def test_reductions_over_tiny_rows_are_done_again_and_not_saved(on, width, is_sa
 
 
 def test_a_costly_formula_on_a_transposed_operand_runs_in_a_loop(on):
-    op, x = fresh("softplus"), normal((200, 70), "float64").T
+    op, x = fresh("softplus"), normal((300, 70), "float64").T
     assert_close(on(op, x), np.logaddexp(0, x))
     assert last_steps(op)[0].settings["ITEMS"] < last_steps(op)[0].settings["PATCH_VECTORS"]
 

@@ -1,5 +1,6 @@
 """Ops on tensors, in eager mode."""
 
+import contextlib
 import gc
 import weakref
 
@@ -9,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import opgen
 import opgen.torch
@@ -245,3 +247,16 @@ def test_a_refused_update_changes_nothing(device, how):
     with pytest.raises(IndexError), opgen.deferred_checks():
         step(weight, (torch.tensor([0, 7], device=device), torch.ones(2, 2, device=device)))
     assert (weight == 1).all()
+
+
+@pytest.mark.parametrize("watched", ["forward", "backward"])
+def test_checkpointing_with_a_dispatch_mode_around_only_one_pass(device, watched):
+    x, shift = (torch.randn(40, width, device=device, requires_grad=True) for width in (8, 1))
+    modes = {"forward": contextlib.nullcontext(), "backward": contextlib.nullcontext()}
+    modes[watched] = FlopCounterMode(display=False)
+    with modes["forward"]:
+        y = checkpoint(lambda x, shift: ops.log_softmax(x) + shift.sin(), x, shift, use_reentrant=False)
+    with modes["backward"]:
+        y.sum().backward()
+    assert_close(shift.grad, 8 * shift.detach().cos())
+    assert_close(x.grad, 1 - 8 * x.detach().softmax(1))

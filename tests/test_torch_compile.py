@@ -1,6 +1,8 @@
 """Ops under PyTorch's compilers and tracers."""
 
+import base64
 import io
+import json
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from torch.testing import assert_close
 import opgen.torch
 from helpers import run_python
 from opgen import ops
+from opgen.op import op_of
 from torch_helpers import value_and_gradients
 
 
@@ -99,3 +102,12 @@ def test_tracers_that_use_real_tensors_see_the_op():
 def test_meta_tensors_give_shapes():
     y = ops.embedding(torch.empty(9, 4, device="meta"), torch.empty(2, 3, dtype=torch.int64, device="meta"))
     assert (y.shape, y.device.type) == ((2, 3, 4), "meta")
+
+
+def test_a_call_that_an_earlier_release_exported_gives_as_many_results(device):
+    call = [1, {"wrt": ["x"], "functional": True}, [], [{"tensor": 0}, -1]]
+    texts = [base64.b64encode(each.encode()).decode() for each in (op_of(ops.log_softmax).spec.text, json.dumps(call))]
+    x = torch.randn(5, 3, device=device)
+    y, top, total = torch.ops.opgen.run(*texts, [x], [], [])
+    torch.testing.assert_close(y, x.log_softmax(1))
+    assert top.numel() == total.numel() == 5

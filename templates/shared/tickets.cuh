@@ -4,6 +4,7 @@
 
 // In different sectors, so that polling one does not hold up the other.
 struct Progress { alignas(32) u32 taken; alignas(32) u32 done; };
+static_assert(sizeof(Progress) == 64, "the scratch memory is sized for this");
 
 DEVICE idx take_ticket(Progress* progress) {
   __shared__ u32 ticket;

@@ -110,7 +110,9 @@ def _left_unchecked(fusion: Fusion, targets: Sequence[Target], checks: Sequence[
         may_skip = node.op == "slice" or node in fusion.lower.written_out
         if node in read_whole and not node.is_empty and not may_skip:
             has_tail = node.op == "segment" and node.shape[0] is not node.args[2].size
-            read_whole.update(node.args[2 if has_tail else node.op == "lookup" :])
+            # A sort leaves out the entries that are masked or invalid.
+            drops = node.op == "scatter" and (node.args[1].op != "fill" or node.args[2].op not in ("fill", "check"))
+            read_whole.update(node.args[2 if has_tail or drops else node.op == "lookup" :])
     return [check for check in checks if check not in read_whole or check.attr not in evaluated]
 
 

@@ -52,9 +52,9 @@ def loads_across_lines(kernel: Kernel, flat: Expr) -> list[tuple[Expr, Expr]]:
     for load in on_device(kernel.formulas()):
         terms = expr.terms(load.args[0]) if load.op == "load" else {}
         # A value that is merely repeated along the line does not run across it.
-        for (atom, *others), scale in filter(all, terms.items()) if any(flat in each for each in terms) else ():
-            if scale == 1 and not others and atom.op == "quotient" and atom.args[0] is flat:
-                found.append((load, atom.args[1]))
+        if any(flat in atoms for atoms in terms):
+            steps = [atoms[0] for atoms, scale in terms.items() if scale == 1 and len(atoms) == 1]
+            found += [(load, each.args[1]) for each in steps if each.op == "quotient" and each.args[0] is flat]
     return found
 
 

@@ -83,6 +83,7 @@ class OpgenFunction(torch.autograd.Function):
         results = tape.prepared.run(data, arrays)
         ctx.save_for_backward(*tape.derivative.pick_saved(arrays))
         ctx.set_materialize_grads(False)
+        # For its scalars. Saved tensors are read anew, and no kernel looks at the others' addresses.
         ctx.call = tape, data
         return tuple(results)
 

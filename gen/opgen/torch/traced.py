@@ -36,7 +36,7 @@ from opgen.torch.calls import (
     widened,
     with_copies_to_save,
 )
-from opgen.torch.tensors import DTYPES, dtype_name
+from opgen.torch.tensors import DTYPES, dtype_name, has_memory
 
 # Of the text that describes a call. Exported programs hold it, so every earlier number must keep working.
 FORMAT = 1
@@ -89,7 +89,9 @@ def _task(fields: dict[str, Any]) -> AnyTask:
     wrt = tuple(fields["wrt"])
     if "base" in fields:
         return Higher(_task(fields["base"]), wrt)  # type: ignore[arg-type]
-    return Forward(wrt, True, is_traced=True) if "functional" in fields else Backward(wrt, fields["is_trusted"])
+    if "functional" in fields:
+        return Forward(wrt, True, fields.get("is_traced", True))
+    return Backward(wrt, fields["is_trusted"])
 
 
 @functools.lru_cache(4096)
@@ -201,9 +203,9 @@ def _forward_call(op: Op, values: Sequence[Any]) -> Call:
     if tensors and torch.amp.is_autocast_available(device_type := next(iter(tensors.values())).device.type):
         inputs = widened(inputs, mismatched(op, inputs)) if torch.is_autocast_enabled(device_type) else inputs
     wrt = needing_gradients(tensors, op) if torch.is_grad_enabled() else ()
-    return Call(
-        op, Forward(wrt, functional=True, is_traced=True), (), with_copies_to_save(op, inputs) if wrt else inputs
-    )
+    # Plain tensors under a dispatch mode must save what they do without one, or checkpointing would mix them up.
+    is_traced = torch._C._is_tracing() or not all(map(has_memory, tensors.values()))
+    return Call(op, Forward(wrt, True, is_traced), (), with_copies_to_save(op, inputs) if wrt else inputs)
 
 
 def call(op: Op, values: Sequence[Any]) -> list[Any]:

@@ -15,7 +15,6 @@ from opgen.plan.patterns.step import SECTOR_BYTES, THREADS, WARP, Launch, Step, 
 
 CHECK_ITEMS = 4
 TILE_LINES = (4, 16, 64)
-PATCH_SPAN = 4
 LONG_LINE = 2048
 # In transcendental float32 functions. Longer code than this outgrows the instruction cache.
 LONGEST_UNROLLED = 48
@@ -59,11 +58,10 @@ def _transposing_pitch(kernel: Map) -> Expr | None:
 
 
 def _transposing(kernel: Map, width: int, pitch: Expr) -> Step:
-    # A warp takes at least a sector of each line, and more where lines are long enough to fill such tiles.
-    sector = max(2, SECTOR_BYTES // (width * vectors.element_bytes(kernel)))
-    patch = smallest(
-        [each for each in (2, 4) if each >= sector] + [8], lambda each: pitch < PATCH_SPAN * each * width + 1
-    )
+    # A warp takes at least a sector of each line, and more where lines are long or start inside sectors.
+    size = vectors.element_bytes(kernel)
+    sector, span = SECTOR_BYTES // (width * size), (32 if divides(SECTOR_BYTES, pitch * size) else 4) * width
+    patch = smallest([each for each in (2, 4) if each >= sector] + [8], lambda each: pitch < span * each + 1)
     items = next((n for n in (8, 4, 2) if n <= patch and n * width * _length(kernel) <= LONGEST_UNROLLED), 1)
     lines = kernel.columns // pitch
     tile_lines = smallest([each for each in TILE_LINES if each * patch >= WARP], lambda each: lines < each + 1)

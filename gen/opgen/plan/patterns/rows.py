@@ -14,6 +14,8 @@ from opgen.plan.packs import ACCESS_BYTES
 from opgen.plan.patterns.step import SECTOR_BYTES, THREADS, Launch, Step, Workspace
 
 MOST_LANES = 1024
+# Single loads need more registers than a full block has.
+MOST_INTERLEAVED_THREADS = 512
 # A thread of a full block has 64 registers; half of them may hold its part of the row.
 RESIDENT_ELEMENTS = 32
 
@@ -46,9 +48,11 @@ def _interleaved(kernel: Rows, width: int) -> _Layout | None:
     # A larger block would cost more than emptier sectors do.
     is_short = holds(count < THREADS // 8 * most_items + 1)
     side = 8 if is_short and any(itemsize(each.dtype) < 8 for each in across) else 4
-    if not holds(count < MOST_LANES // side * most_items + 1) or any(each.follows for each in kernel.accumulators):
+    if not holds(count < MOST_INTERLEAVED_THREADS // side * most_items + 1) or any(
+        each.follows for each in kernel.accumulators
+    ):
         return None
-    choices = [2**power // side for power in range(5, MOST_LANES.bit_length())]
+    choices = [2**power // side for power in range(5, MOST_INTERLEAVED_THREADS.bit_length())]
     lanes = smallest(choices, lambda lanes: count < lanes * most_items + 1)
     return _Layout(width, lanes, _fewest_items(count, lanes, most_items), True, side)
 
@@ -114,7 +118,7 @@ def _side_by_side(kernel: Rows, workspace: Workspace) -> Step:
 
 def has_spare_registers(kernel: Rows) -> bool:
     layout = _lay_out(kernel)
-    return layout.is_resident and layout.lanes * layout.side < MOST_LANES
+    return layout.is_resident and layout.lanes < MOST_LANES
 
 
 def reads_across_rows(kernel: Rows) -> bool:

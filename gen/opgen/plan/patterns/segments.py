@@ -63,6 +63,14 @@ def _batch_items(layout: Lanes[Segments]) -> int:
     return 8 if has_registers and holds(entries >= rows * 8) else layout.items
 
 
+def _merging(layout: Lanes[Segments]) -> Lanes[Segments]:
+    """Where all that is left is to merge the tiles of a few rows, narrow groups spread that over more blocks."""
+    count = layout.kernel.columns // layout.width
+    choices = [*(each for each in (1, 4) if each < layout.lanes), layout.lanes]
+    lanes = smallest(choices, lambda lanes: layout.kernel.rows * count < lanes * MOST_MERGING_BLOCKS + 1)
+    return replace(layout, lanes=lanes, slices=ceil_div(count, lanes))
+
+
 def schedule_segments(kernel: Segments, workspace: Workspace) -> list[Step]:
     kernel, run = _in_runs(kernel, workspace)
     # Setting out on a segment costs more than an entry or two, so half as many lanes share that cost.
@@ -84,21 +92,20 @@ def schedule_segments(kernel: Segments, workspace: Workspace) -> list[Step]:
     buffers = {"partials": workspace.allocate("State", layout.partial_bytes(tiles))}
     shared = {"tile": tile if is_tiled else kernel.entries + 1, "partial_pitch": layout.slices * layout.lanes}
 
-    def step(layout: Lanes[Segments], launches: list[Launch], has_segments: bool = True) -> Step:
+    def step(layout: Lanes[Segments], *entries: str) -> Step:
         team = computed(team_size, items, kernel.rows, layout.slices, layout.lanes)
         longest = computed(longest_short, items, kernel.rows, team // layout.lanes) * run
-        launches += [Launch("segments", ceil_div(kernel.rows * layout.slices * team, THREADS))] * has_segments
+        blocks = {
+            "tiles": computed(tile_blocks, (tiles + 1) * layout.slices),
+            "segments": ceil_div(kernel.rows * layout.slices * team, THREADS),
+        }
+        launches = [Launch(entry, blocks[entry]) for entry in entries]
         sizes = layout.sizes | shared | {"team": team, "longest_short": longest}
         tuning = {"LANES": layout.lanes, "BATCH_ITEMS": batch}
         return Step("segments", layout.kernel, launches, sizes, layout.settings | {"RUN": run}, tuning, buffers)
 
-    first = [Launch("tiles", computed(tile_blocks, (tiles + 1) * layout.slices))] * is_tiled
-    count, lanes = kernel.columns // layout.width, layout.lanes
-    if is_tiled and kernel.length is not None:
-        # Here `segments` only merges the tiles of a few rows, and narrow groups spread that over more blocks.
-        choices = [each for each in (1, 4) if each < lanes] + [lanes]
-        lanes = smallest(choices, lambda lanes: kernel.rows * count < lanes * MOST_MERGING_BLOCKS + 1)
-    if lanes == layout.lanes:
-        return [step(layout, first)]
-    narrow = replace(layout, lanes=lanes, slices=ceil_div(count, lanes))
-    return [step(layout, first, has_segments=False), step(narrow, [])]
+    if not is_tiled:
+        return [step(layout, "segments")]
+    if kernel.length is None or (merging := _merging(layout)).lanes == layout.lanes:
+        return [step(layout, "tiles", "segments")]
+    return [step(layout, "tiles"), step(merging, "segments")]

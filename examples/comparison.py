@@ -10,6 +10,8 @@ import opgen
 from opgen.tools.timing import microseconds
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# As opgen's host runtime has. More would make the times on a busy machine meaningless.
+torch.set_num_threads(1)
 
 
 def milliseconds(call: Callable[[], object]) -> float:

@@ -33,6 +33,17 @@ def assert_same_state(first, second):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
+def test_gradients_that_are_only_looked_at_do_not_train_the_tables(device):
+    collection = EmbeddingBagCollection(TABLES, lr=0.1).to(device)
+    before, bags = copy.deepcopy(collection.state_dict()), random_bags(0, 6, device)
+    torch.autograd.grad(collection(bags).sum(), list(collection.parameters()), allow_unused=True)
+    collection.optimizer.step()
+    assert_same_state(collection.state_dict(), before)
+    collection(bags).sum().backward(inputs=list(collection.parameters()))
+    collection.optimizer.step()
+    assert collection.steps == 1
+
+
 @pytest.mark.filterwarnings("ignore:Sparse invariant")
 @pytest.mark.parametrize("name", PEERS)
 def test_training_matches_pytorch_with_a_schedule_and_accumulation(device, name):

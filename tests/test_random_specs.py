@@ -1,10 +1,12 @@
 """Any well-typed spec works. OPGEN_RANDOM_SPECS=2000 makes this a long run."""
 
+import contextlib
 import os
 
 import numpy as np
 import pytest
 
+import opgen
 from opgen import api
 from opgen.oracle import Oracle
 from opgen.program import tracing
@@ -12,8 +14,9 @@ from opgen.testing import compare
 from random_specs import RandomSpec
 
 FIRST_SEED = int(os.environ.get("OPGEN_FIRST_SEED", "0"))
-# A single number that a map reads under several guards, and a scatter of one entry beside a segment.
-ODD_SEEDS = 1056, 1378
+# A single number that a map reads under several guards, a scatter of one entry beside a segment, and offsets
+# whose empty segments nothing reads.
+ODD_SEEDS = 1056, 1378, 20008
 SEEDS = sorted({*range(FIRST_SEED, FIRST_SEED + int(os.environ.get("OPGEN_RANDOM_SPECS", "24"))), *ODD_SEEDS})
 
 
@@ -37,3 +40,24 @@ def test_kernels_and_gradients_match_the_oracle(on, seed):
     compare.against_oracle(call, outcome)
     if seed % 2 == 0:
         assert not list(compare.against_differences(call, outcome, rng))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_deferred_call_finds_every_bad_index_that_a_plain_one_finds(on, seed):
+    call = RandomSpec(seed).call("float32")
+    op = api.function_of(call.spec)
+
+    def is_refused(values, checks):
+        try:
+            with checks():
+                on(op, **values)
+        except (IndexError, ValueError):
+            return True
+        return False
+
+    assert not is_refused(call.values, opgen.deferred_checks)
+    for name in (name for name, declared in call.spec.arrays.items() if declared.is_index):
+        for position in range(min(call.values[name].size, 12)):
+            values = call.values | {name: call.values[name].copy()}
+            values[name].flat[position] = 1000
+            assert is_refused(values, opgen.deferred_checks) == is_refused(values, contextlib.nullcontext)

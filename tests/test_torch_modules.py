@@ -183,3 +183,10 @@ def test_a_refused_call_renormalises_nothing(device):
     with pytest.raises(IndexError), opgen.deferred_checks():
         module(torch.tensor([0, 9], device=device))
     assert (module.weight == 9).all()
+
+
+def test_an_accelerated_embedding_still_takes_jagged_tensors(device):
+    rows = [torch.tensor(each, device=device) for each in ([1, 2], [3])]
+    module = opgen.torch.accelerate(nn.Embedding(9, 3, device=device))
+    found = module(torch.nested.nested_tensor(rows, layout=torch.jagged))
+    assert torch.equal(found.values(), module.weight[1:4])

@@ -101,18 +101,28 @@ def _staged(fusion: Fusion, targets: Sequence[Target]) -> list[Target]:
     return copies
 
 
+def _operands_read_whole(node: Node) -> Sequence[Node]:
+    """Those of which kernels evaluate every element, if they do so for `node`."""
+    if node.is_empty or node.op in ("slice", "segment_ids"):
+        return ()
+    if node.op == "segment":
+        has_tail = node.shape[0] is not node.args[2].size
+        return node.args[2:3] if has_tail else node.args[:3]
+    if node.op == "scatter":
+        # A sort leaves out the entries that are masked or invalid.
+        drops = node.args[1].op != "fill" or node.args[2].op not in ("fill", "check")
+        return node.args[2:] if drops else node.args
+    return node.args[1:] if node.op == "lookup" else node.args
+
+
 def _left_unchecked(fusion: Fusion, targets: Sequence[Target], checks: Sequence[Node]) -> list[Node]:
     formulas = [each for kernel in fusion.kernels for each in kernel.all_formulas()]
     evaluated = {each.attr for each in on_device(formulas) if each.op == "check"}
     read_whole = {target.node for target in targets}
     for node in reversed(walk(read_whole)):
         # A term of a written-out sum may fold away, check and all.
-        may_skip = node.op == "slice" or node in fusion.lower.written_out
-        if node in read_whole and not node.is_empty and not may_skip:
-            has_tail = node.op == "segment" and node.shape[0] is not node.args[2].size
-            # A sort leaves out the entries that are masked or invalid.
-            drops = node.op == "scatter" and (node.args[1].op != "fill" or node.args[2].op not in ("fill", "check"))
-            read_whole.update(node.args[2 if has_tail or drops else node.op == "lookup" :])
+        if node in read_whole and node not in fusion.lower.written_out:
+            read_whole.update(_operands_read_whole(node))
     return [check for check in checks if check not in read_whole or check.attr not in evaluated]
 
 

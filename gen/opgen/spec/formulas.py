@@ -47,6 +47,7 @@ _SPELLINGS = {
     "cross": "roll(a, -1, -1) * roll(b, 1, -1) - roll(a, 1, -1) * roll(b, -1, -1)",
     "diff": "x[1:] - x[:-1]",
     "split": "x[:n], x[n:]",
+    "unsqueeze": "x[None] or x[:, None]",
     "pad": "concatenate([broadcast_to(0.0, x[:1].shape), x])",
     "repeat": "broadcast_to(x[:, None], (len(x), n)).reshape(-1)",
     "ravel": "x.reshape(-1)",

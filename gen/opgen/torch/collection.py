@@ -28,6 +28,15 @@ def _checked(like: Tensor) -> Tensor:
     return like
 
 
+def _accumulates(leaf: Any) -> bool:
+    """False under `torch.autograd.grad`, whose gradients are not meant for the next step."""
+    try:
+        torch._C._will_engine_execute_node(leaf)
+    except RuntimeError as error:
+        return "autograd.grad" not in str(error)
+    return True
+
+
 class _Pooling(torch.autograd.Function):
     """Keeps `dy` for the step. A table's gradient is never made, so there is nothing to give back."""
 
@@ -39,7 +48,8 @@ class _Pooling(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[None, None, None]:
-        ctx.optimizer.keep(ctx.made, dy)
+        if _accumulates(ctx.next_functions[0][0]):
+            ctx.optimizer.keep(ctx.made, dy)
         return None, None, None
 
 
@@ -91,6 +101,8 @@ class EmbeddingBagCollection(nn.Module):
             raise TypeError(
                 f"the settings of {spec.name} are {', '.join(defaults)}; got {', '.join(settings) or 'none'}"
             )
+        if tensors := [name for name, value in settings.items() if isinstance(value, Tensor)]:
+            raise TypeError(f"{tensors[0]} must be a number, not a tensor")
         self._counts_steps = "step" in op_of(optimizer).names
         self.optimizer = CollectionOptimizer(self, defaults | settings)
         self.reset_parameters()

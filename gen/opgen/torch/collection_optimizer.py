@@ -58,7 +58,10 @@ class CollectionOptimizer(torch.optim.Optimizer):
         loss = torch.enable_grad()(closure)() if closure else None
         waiting, self.waiting = self.waiting, []
         if any(dy._version != version for _, dy, version in waiting):
-            raise RuntimeError("the gradient of a collection's result was changed in place before the step")
+            raise RuntimeError(
+                "the gradient of a collection's result was changed in place, so this step is dropped; "
+                "give `backward` a clone of a tensor that you reuse"
+            )
         if waiting:
             passes = [made for made, _, _ in waiting]
             gradients = self.collection._gradients(passes, [dy for _, dy, _ in waiting])

@@ -39,6 +39,8 @@ class Embedding(nn.Embedding):
     """`torch.nn.Embedding` on opgen's kernels."""
 
     def forward(self, input: Tensor) -> Tensor:
+        if input.is_nested:
+            return super().forward(input)
         return _lookup_of(self, embedding)(
             self.weight, indices=input, padding_idx=self.padding_idx, scale_grad_by_freq=self.scale_grad_by_freq
         )

@@ -67,7 +67,9 @@ def test_a_sort_gives_the_same_in_one_launch_and_in_several(on, monkeypatch, mos
     assert (len(last_steps(op)[1].launches) == 2) == bool(most_tiles)
 
 
-@pytest.mark.parametrize(("lines", "length"), [(2, 2050), (9, 2049), (17, 4100), (40, 100), (70, 36), (65, 1000)])
+@pytest.mark.parametrize(
+    ("lines", "length"), [(2, 2050), (9, 2049), (17, 4100), (131, 2056), (40, 100), (70, 36), (65, 1000)]
+)
 @pytest.mark.parametrize("dtype", ["float16", "float64"])
 def test_a_transposed_operand_is_read_in_tiles_of_any_shape(on, lines, length, dtype):
     op, x = fresh("relu"), normal((length, lines), dtype).T

@@ -14,9 +14,10 @@ from opgen.plan.packs import WITHIN_ROW, crossed_rows, with_two_rows
 from opgen.plan.patterns.step import SECTOR_BYTES, THREADS, WARP, Launch, Step, Workspace
 
 CHECK_ITEMS = 4
-TILE_LINES = (4, 16, 64)
+TILE_LINES = 64
+MOST_ELEMENTS = 32  # that a thread transposes at once
 LONG_LINE = 2048
-# In transcendental float32 functions. Longer code than this outgrows the instruction cache.
+# In transcendental float32 functions. Longer code than this is quicker as a loop.
 LONGEST_UNROLLED = 48
 
 
@@ -51,7 +52,7 @@ def _length(kernel: Map) -> int:
 def _transposing_pitch(kernel: Map) -> Expr | None:
     for _, pitch in vectors.loads_across_lines(kernel, kernel.column):
         size = vectors.element_bytes(kernel)
-        has_many_lines = (pitch * size >= 2 * SECTOR_BYTES) & (kernel.columns >= pitch * TILE_LINES[-1] // 2)
+        has_many_lines = (pitch * size >= 2 * SECTOR_BYTES) & (kernel.columns >= pitch * TILE_LINES // 2)
         if holds(has_many_lines | (pitch >= LONG_LINE)) and equal(kernel.columns % pitch, 0):
             return pitch
     return None
@@ -62,9 +63,12 @@ def _transposing(kernel: Map, width: int, pitch: Expr) -> Step:
     size = vectors.element_bytes(kernel)
     sector, span = SECTOR_BYTES // (width * size), (32 if divides(SECTOR_BYTES, pitch * size) else 4) * width
     patch = smallest([each for each in (2, 4) if each >= sector] + [8], lambda each: pitch < span * each + 1)
-    items = next((n for n in (8, 4, 2) if n <= patch and n * width * _length(kernel) <= LONGEST_UNROLLED), 1)
+    elements = min(MOST_ELEMENTS, LONGEST_UNROLLED // max(1, _length(kernel)))
+    items = next((each for each in (8, 4, 2) if each <= patch and each * width <= elements), 1)
     lines = kernel.columns // pitch
-    tile_lines = smallest([each for each in TILE_LINES if each * patch >= WARP], lambda each: lines < each + 1)
+    heights = [each for each in (4, 16, TILE_LINES) if each * patch >= WARP]
+    heights += [2 * TILE_LINES] if holds(pitch >= LONG_LINE) else []
+    tile_lines = smallest(heights, lambda each: lines < each + 1)
     across = ceil_div(pitch, THREADS * patch // tile_lines * width)
     sizes = {"lines": lines, "pitch": pitch, "tiles_across": across}
     settings = {"VEC": width, "ITEMS": items, "PATCH_VECTORS": patch, "TILE_LINES": tile_lines, "transposes": True}

@@ -42,15 +42,14 @@ def _words(kernel: Rows) -> int:
 
 def _interleaved(kernel: Rows, width: int) -> _Layout | None:
     """For a transposed operand, if a block can hold several rows, which then share its sectors."""
-    if not (across := vectors.loads_across(kernel, kernel.row, kernel.column, kernel.columns)):
+    across = vectors.loads_across(kernel, kernel.row, kernel.column, kernel.columns)
+    if not across or any(each.follows for each in kernel.accumulators):
         return None
     most_items, count = max(1, RESIDENT_ELEMENTS // width // _words(kernel)), kernel.columns // width
     # A larger block would cost more than emptier sectors do.
     is_short = holds(count < THREADS // 8 * most_items + 1)
     side = 8 if is_short and any(itemsize(each.dtype) < 8 for each in across) else 4
-    if not holds(count < MOST_INTERLEAVED_THREADS // side * most_items + 1) or any(
-        each.follows for each in kernel.accumulators
-    ):
+    if not holds(count < MOST_INTERLEAVED_THREADS // side * most_items + 1):
         return None
     choices = [2**power // side for power in range(5, MOST_INTERLEAVED_THREADS.bit_length())]
     lanes = smallest(choices, lambda lanes: count < lanes * most_items + 1)

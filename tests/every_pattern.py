@@ -34,6 +34,7 @@ def good_calls(on):
     # Sums down the columns inside a row kernel, and inside a map.
     with mock.patch.object(column_sums, "FEWEST_ELEMENTS", 0):
         on.gradients(ops.rms_norm, normal((67, 300)), normal(300))
+        on.gradients(ops.rms_norm, normal((300, 67)).T, normal(300))
         on.gradients(ops.eltwise, [normal((67, 300)), normal(300)])
     # Vectors along few long rows, many streamed rows, their ragged ends, and transposing tiles.
     for x in (normal((2, 40008)), np.broadcast_to(normal(32772), (96, 32772)), normal((97, 32771))):
@@ -45,7 +46,8 @@ def good_calls(on):
     on(ops.relu, normal((2050, 3)).T)
     on(ops.softplus, normal((300, 40), "float64").T)
     on(ops.logsumexp, normal((1100, 100)), 0)
-    # A lookup by a scatter's own index.
+    # A scatter by segment ids, and a lookup by a scatter's own index.
+    on.gradients(ops.segment_softmax, normal((300, 3)), np.array([0, 0, 7, 290]))
     on(
         opgen.load(ROOT / "examples/specs/gat_aggregate.yaml"),
         *map(normal, [(9, 2, 3), (2, 3), (2, 3)]),

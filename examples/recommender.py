@@ -2,6 +2,7 @@
 a collection whose optimizer runs inside the backward pass."""
 
 import copy
+import functools
 
 import torch
 from torch import Tensor, nn
@@ -75,6 +76,8 @@ def main() -> None:
         dense, bags, clicks = batches[step]
         return nn.functional.binary_cross_entropy_with_logits(model(dense, bags), clicks)
 
+    weights_of = functools.cache(lambda model: list(model.tables.parameters()))
+
     def embeddings(model: Recommender) -> None:
         pooled = model.pooled(batches[0][1])
         if isinstance(model, FusedRecommender):
@@ -82,7 +85,7 @@ def main() -> None:
             torch.autograd.backward(pooled, dy)
             model.tables.optimizer.step()
         else:
-            torch.autograd.grad(pooled, [table.weight for table in model.tables], dy)
+            torch.autograd.grad(pooled, weights_of(model), dy)
 
     def optimizers_of(model: Recommender) -> list[torch.optim.Optimizer]:
         dense = torch.optim.Adam([*model.bottom.parameters(), *model.top.parameters()], 0.005, fused=DEVICE == "cuda")

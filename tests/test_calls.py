@@ -1,13 +1,15 @@
 """Arguments in any layout, `out=`, and the gradient interface."""
 
 import inspect
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import opgen
-from helpers import assert_close, assert_equal, f32, integers, normal, wide
+from helpers import assert_close, assert_equal, f32, fresh, integers, normal, wide
 from opgen.ops import eltwise, embedding, embedding_bag, gather, hard_sigmoid
+from opgen.runtime.libraries import library_of
 from references import bags, scattered
 
 W = f32([[1, 2], [3, 4], [5, 6], [7, 8]])
@@ -203,3 +205,14 @@ def test_a_lookup_may_overwrite_its_own_indices(on):
     indices = on.put(np.ones((40, 100), np.int64).T)
     gather(on.put(np.arange(4) * 100), indices, out=indices)
     assert (on.get(indices) == 100).all()
+
+
+def test_where_there_are_several_devices_a_call_makes_its_own_current(on, monkeypatch):
+    x = on.put(np.array([-1, 2], "float32"))
+    runtime = library_of(type(x)).runtime(x)
+    monkeypatch.setattr(runtime, "may_need_activating", True)
+    op = fresh("relu")
+    op(x)
+    with mock.patch.object(runtime, "activated", wraps=runtime.activated) as activated:
+        assert on.get(op(x)).tolist() == [0, 2]
+    activated.assert_called_once()

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import cProfile
 import io
 
 import pytest
@@ -12,7 +13,6 @@ from torch.distributed.checkpoint.state_dict import get_model_state_dict
 import opgen
 from helpers import run_python
 from opgen import ops
-from opgen.runtime.prepared import Prepared
 from opgen.torch import EmbeddingBagCollection
 from torch_helpers import TABLES, random_bags
 
@@ -96,20 +96,15 @@ def test_bags_of_one_length_train_as_those_with_offsets(device, length):
         first([torch.full((2, length), 2, device=device)] * len(TABLES))
 
 
-def test_launches_do_not_grow_with_the_number_of_tables(monkeypatch):
-    launches, run = [], Prepared.run
-
-    def counted(self, *arguments):
-        launches[-1] += len(self.launches)
-        return run(self, *arguments)
-
-    monkeypatch.setattr(Prepared, "run", counted)
-    for count in (4, 60):
-        launches.append(0)
+def test_launches_do_not_grow_with_the_number_of_tables():
+    def launches(count):
         collection = EmbeddingBagCollection([(5 + each, (4, 6)[each % 2]) for each in range(count)])
-        collection([torch.zeros(3, 2, dtype=torch.long)] * count).sum().backward()
-        collection.optimizer.step()
-    assert launches[0] == launches[1]
+        with cProfile.Profile() as profile:
+            collection([torch.zeros(3, 2, dtype=torch.long)] * count).sum().backward()
+            collection.optimizer.step()
+        return sum(each.callcount for each in profile.getstats() if getattr(each.code, "co_name", "") == "launch")
+
+    assert launches(4) == launches(60) > 0
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("lazy_adam", torch.float16), ("rowwise_adagrad", torch.bfloat16)])

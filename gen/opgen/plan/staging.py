@@ -69,7 +69,7 @@ def gathered_at_random(kernels: Sequence[Kernel]) -> list[Node]:
         for each in kernel.accumulators if isinstance(kernel, Runs) else ():
             values = each.node.args[0]
             if sum(part.op == "bounded" for part in on_device([each.value])) >= 2:
-                is_narrow = values.shape[1] * dtypes.itemsize(values.dtype) < SECTOR_BYTES // 2 + 1
+                is_narrow = values.shape[1] * dtypes.itemsize(values.dtype) < SECTOR_BYTES + 1
                 found += [values] if holds(is_narrow & (values.size >= FEWEST_ELEMENTS)) else []
     return list(dict.fromkeys(found))
 

@@ -1,70 +1,58 @@
-"""The warm path: everything about a call is settled but its addresses, float scalars and stream."""
+"""The warm path: everything about a call is settled but its addresses, float scalars and stream.
+
+It is written out as Python for each loaded variant, since loops over its launches and buffers would cost microseconds.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from opgen.runtime.base import Launcher
+from opgen.render.environment import environment
+from opgen.runtime.base import Launcher, Runtime
 from opgen.runtime.faults import state
-from opgen.runtime.libraries import Picker
+from opgen.runtime.libraries import Library, Picker
 from opgen.runtime.overlap import OverlapTest
 
 if TYPE_CHECKING:
     from opgen.runtime.variant import Loaded
 
+# Takes a call's data and arrays, adds the new results to `arrays`, and gives all results.
+Run = Callable[[list[Any], list[Any]], Sequence[Any]]
+
 # A captured graph keeps the address, and nothing says when the graph is gone.
 _scratch_of_graphs: list[Any] = []
-
-# The launcher and its blocks; what packs the arguments, picks those that change, and the rest; whether it checks.
-Launch = tuple[Launcher, int, Callable[..., bytes], Picker, bytes, bool]
 
 
 @dataclass(slots=True)
 class Prepared:
     loaded: "Loaded"
-    makers: list[Callable[[], Any]]
-    make_scratch: Callable[[], Any] | None
-    scratch_offsets: list[int]
-    derive: Callable[[list[Any]], list[Any]] | None
-    launches: list[Launch]
-    deferred_launches: list[Launch]
+    run: Run
     find_overlaps: OverlapTest | None
 
-    def run(self, data: list[Any], arrays: list[Any], is_active: bool = False) -> Sequence[Any]:
-        loaded = self.loaded
-        runtime = loaded.runtime
-        if runtime.may_need_activating and not is_active:
-            with runtime.activated():
-                return self.run(data, arrays, True)
-        reports = state.reports.get(runtime) or state.reports_on(runtime)
-        reports.current_stream = current_stream = loaded.stream
-        stream = current_stream()
-        if reports.mirror[0] and not reports.is_capturing(stream):
-            reports.raise_error()
-        for make in self.makers:
-            arrays.append(array := make())
-            data.append(loaded.address(array))
-        if not self.make_scratch:
-            data += self.scratch_offsets
-        else:
-            address = loaded.address(scratch := self.make_scratch())
-            if loaded.pins_scratch and reports.is_capturing(stream):
-                _scratch_of_graphs.append(scratch)
-            data += map(address.__add__, self.scratch_offsets)
-        waits = False
-        if loaded.has_checks:
-            waits = not state.deferring and not reports.is_capturing(stream)
-            reports.may_be_pending |= not waits
-        data += 0 if loaded.is_trusted else reports.address, reports.address if waits or loaded.updates else 0
-        if self.derive:
-            data += self.derive(data)
-        for start, blocks, pack, pick, constants, is_check in self.launches if waits else self.deferred_launches:
-            start(blocks, pack(*pick(data)) + constants, stream)
-            if waits and is_check:
-                reports.mark(stream)
-        if waits:
-            # The other kernels are queued by now, so the card stays busy while the host waits.
-            reports.wait()
-            if reports.mirror[0]:
-                reports.raise_error()
-        return loaded.results(arrays)
+
+class Launch(NamedTuple):
+    start: Launcher
+    pack: Callable[..., bytes]
+    arguments: list[str]  # those that change with every call, as the template spells them
+    is_check: bool
+
+
+def binder(
+    runtime: Runtime, library: Library, like: Any, launches: Sequence[Launch], finish: Picker, **settings: int
+) -> Callable[..., Run]:
+    """The template's `bind`. Nothing of a spec's gets into its text."""
+    names: dict[str, Any] = {"state": state, "runtime": runtime, "scratch_of_graphs": _scratch_of_graphs}
+    names |= {"current_stream": library.stream_getter(like), "address": library.address_getter(like), "finish": finish}
+    for number, launch in enumerate(launches):
+        names |= {f"start{number}": launch.start, f"pack{number}": launch.pack}
+    settings["has_checks"] = any(launch.is_check for launch in launches)
+    settings["pins_scratch"] = not library.reserves_memory_for_graphs
+    exec(environment().get_template("python/run.py.j2").render(launches=launches, **settings), names)
+    bind: Callable[..., Run] = names["bind"]
+    return (lambda *sizes: partial(_run_on, runtime, bind(*sizes))) if runtime.may_need_activating else bind
+
+
+def _run_on(runtime: Runtime, run: Run, data: list[Any], arrays: list[Any]) -> Sequence[Any]:
+    with runtime.activated():
+        return run(data, arrays)

@@ -16,10 +16,10 @@ from opgen.plan.memory import Buffer
 from opgen.program import Program, buffer_name
 from opgen.render.symbols import Member
 from opgen.runtime import faults
-from opgen.runtime.base import Launcher, Runtime
+from opgen.runtime.base import Runtime
 from opgen.runtime.libraries import Library, Picker, picker
 from opgen.runtime.overlap import OverlapTest
-from opgen.runtime.prepared import Launch, Prepared
+from opgen.runtime.prepared import Launch, Prepared, binder
 from opgen.runtime.signature import Signature
 
 _SCRATCH_ALIGNMENT = 256
@@ -48,13 +48,10 @@ class Variant:
 class _Entry(NamedTuple):
     """A launch, but for its sizes."""
 
-    start: Launcher
+    launch: Launch
     blocks: int  # where among the sizes
-    pack: Callable[..., bytes]
-    pick: Picker
     codes: str  # of the arguments that follow from the sizes
     pick_sizes: Picker
-    is_check: bool
 
 
 class Loaded:
@@ -78,22 +75,29 @@ class Loaded:
             if isinstance(each.value, Expr) and each.changes_per_call and each.value.op != "scalar"
         }
         self.evaluate_derived = evaluator(*self.derived, *program.assumptions.assertions)
-        # The order in which `Prepared.run` extends a call's data.
-        added = [*map(buffer_name, fresh), *(each.name for each in program.plan.scratch), ":faults", ":gate"]
-        self.slots: dict[Any, int] = dict(signature.slots)
-        self.slots |= {each: at for at, each in enumerate([*added, *self.derived], len(self.slots))}
-        self.is_trusted = program.goal.is_trusted
+        self.derives = bool(self.derived or program.assumptions.assertions)
+        self.spellings: dict[Any, str] = {leaf: f"data[{slot}]" for leaf, slot in signature.slots.items()}
+        self.spellings |= {buffer_name(each): f"result{at}" for at, each in enumerate(fresh)}
+        self.spellings |= {each.name: f"base + offset{at}" for at, each in enumerate(program.plan.scratch)}
+        self.spellings |= {each: f"derived[{at}]" for at, each in enumerate(self.derived)}
         self.entries = list(self._entries())
         self.deferred_check_blocks = self._size(program.plan.deferred_check_blocks)
         self.evaluate_sizes = evaluator(*self.sizes)
 
-        self.has_checks = any(entry.is_check for entry in self.entries)
-        self.updates = any(result.updates for result in results)
-        self.pins_scratch = not library.reserves_memory_for_graphs
-        self.stream, self.address = library.stream_getter(like), library.address_getter(like)
         counter = itertools.count(len(signature.array_slots))
         places = [signature.array_slots[result.given] if result.given else next(counter) for result in results]
-        self.results = library.finisher(like, picker(places), [signature.array_slots[each] for each in self.written])
+        self.bind_run = binder(
+            runtime,
+            library,
+            like,
+            [entry.launch for entry in self.entries],
+            library.finisher(like, picker(places), [signature.array_slots[each] for each in self.written]),
+            results=len(fresh),
+            buffers=len(program.plan.scratch),
+            derives=self.derives,
+            is_trusted=program.goal.is_trusted,
+            updates=any(result.updates for result in results),
+        )
 
     def _size(self, size: Expr) -> int:
         return self.sizes.setdefault(size, len(self.sizes))
@@ -101,64 +105,58 @@ class Loaded:
     def _sizes(self, sizes: Sequence[Expr]) -> Picker:
         return picker(list(map(self._size, sizes)))
 
-    def _slot(self, member: Member) -> int:
+    def _spelling(self, member: Member) -> str:
         if isinstance(member.value, Expr):
-            return self.slots[member.value.attr.leaf if member.value.op == "scalar" else member.value]
-        return self.slots[member.value.name if isinstance(member.value, Buffer) else f":{member.value}"]
+            return self.spellings[member.value.attr.leaf if member.value.op == "scalar" else member.value]
+        return self.spellings[member.value.name] if isinstance(member.value, Buffer) else member.value
 
     def _entries(self) -> Iterator[_Entry]:
         launches = [
             (kernel, launch, self.runtime.unit(kernel.source, launch.entry))
             for kernel in self.program.kernels
             for launch in kernel.step.launches
-            if not (launch.entry == "check" and self.is_trusted)
+            if not (launch.entry == "check" and self.program.goal.is_trusted)
         ]
         self.runtime.prepare(unit for *_, unit in launches)
         for kernel, launch, unit in launches:
             changing = [member for member in kernel.members if member.changes_per_call]
             fixed = kernel.members[len(changing) :]
-            codes = "".join(member.code for member in fixed) + "0q"
             sizes = (launch.sizes.get(member.name, member.value) for member in fixed)
+            start = self.runtime.launcher(unit, f"{self.program.graph.spec.name}_{launch.entry}", launch.threads)
+            pack = struct.Struct("".join(each.code for each in changing)).pack
             yield _Entry(
-                start=self.runtime.launcher(unit, f"{self.program.graph.spec.name}_{launch.entry}", launch.threads),
+                Launch(start, pack, list(map(self._spelling, changing)), launch.entry == "check"),
                 blocks=self._size(launch.blocks),
-                pack=struct.Struct("".join(each.code for each in changing)).pack,
-                pick=picker(list(map(self._slot, changing))),
-                codes=codes,
+                codes="".join(member.code for member in fixed) + "0q",
                 pick_sizes=self._sizes([e if isinstance(e, Expr) else self.variant.first_check for e in sizes]),
-                is_check=launch.entry == "check",
             )
 
     def bind(self, leaves: dict[str, Any]) -> Prepared:
         sizes = self.evaluate_sizes(leaves)
-        launches: list[Launch] = []
-        deferred: list[Launch] = []
-        for start, blocks, pack, pick, codes, pick_sizes, is_check in self.entries:
+        launches = []
+        for _, blocks, codes, pick_sizes in self.entries:
             try:
                 constants = struct.pack(codes, *pick_sizes(sizes))
             except struct.error:
                 constants = struct.pack(codes, *map(_wrapped, pick_sizes(sizes), codes))
-            if count := sizes[blocks]:
-                launches.append((start, count, pack, pick, constants, is_check))
-            # An update must know about every bad entry before it writes anything.
-            if count := sizes[self.deferred_check_blocks] if is_check and not self.updates else count:
-                deferred.append((start, count, pack, pick, constants, is_check))
+            launches.append((sizes[blocks], constants))
         *offsets, scratch_bytes = itertools.accumulate(self.scratch_spans(sizes), initial=0)
-        arrays = self.signature.array_slots
-        return Prepared(
-            self,
+        run = self.bind_run(
             [allocator(tuple(shape(sizes))) for allocator, shape in self.allocators],
             self.scratch_allocator((scratch_bytes,)) if scratch_bytes else None,
             offsets,
-            self._deriver(leaves) if self.derived or self.program.assumptions.assertions else None,
             launches,
-            deferred,
-            OverlapTest({leaf: leaves[leaf] for leaf in arrays}, self.slots, self.written) if self.written else None,
+            sizes[self.deferred_check_blocks],
+            self._deriver(leaves) if self.derives else None,
         )
+        if not self.written:
+            return Prepared(self, run, None)
+        layouts = {leaf: leaves[leaf] for leaf in self.signature.array_slots}
+        return Prepared(self, run, OverlapTest(layouts, self.signature.slots, self.written))
 
     def _deriver(self, leaves: dict[str, Any]) -> Callable[[list[Any]], list[Any]]:
         codes, messages = list(self.derived.values()), list(self.program.assumptions.assertions.values())
-        floats = [(leaf, self.slots[leaf]) for leaf, value in leaves.items() if type(value) is float]
+        floats = [(leaf, self.signature.slots[leaf]) for leaf, value in leaves.items() if type(value) is float]
 
         names, pick = [leaf for leaf, _ in floats], picker([slot for _, slot in floats])
         as_bits = struct.Struct(f"{len(floats)}d")

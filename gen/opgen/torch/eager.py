@@ -110,6 +110,8 @@ class OpgenFunction(torch.autograd.Function):
 
 # `Function.apply` spends microseconds on function transforms, whose tensors never come this way.
 _apply: Any = super(torch.autograd.Function, OpgenFunction).apply
+# The same on the way back, where PyTorch would look for the method to call every time.
+vars(OpgenFunction)["_backward_cls"].apply = OpgenFunction.backward
 
 
 def detour(op: Op, arrays: Sequence[Any]) -> Detour | None:
@@ -123,6 +125,8 @@ def detour(op: Op, arrays: Sequence[Any]) -> Detour | None:
 
     def run(values: Sequence[Any], route: Route, data: list[Any], arrays: list[Any]) -> Any:
         nonlocal step, to_cast
+        if (tape := route.kept) and not to_cast and is_grad_enabled() and not _is_watched():
+            return tape.apply(data, arrays)[0]
         if not is_readable or _is_watched():
             return op.packed(traced.call(op, values))
         if to_cast is None:

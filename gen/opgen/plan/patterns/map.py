@@ -35,8 +35,8 @@ def schedule_map(kernel: Map, workspace: Workspace) -> list[Step]:
         chosen = chosen.rewritten(
             functools.partial(with_two_rows, row, WITHIN_ROW if is_long else FALSE, workspace.labels)
         )
-    # A lookup waits for memory twice in a row, so it needs more loads in flight.
-    looks_up = any(each.op == "bounded" for each in on_device(chosen.formulas()))
+    # A lookup waits for memory twice in a row, so it needs more loads in flight. A search helps the thread's next.
+    looks_up = any(each.op in ("bounded", "search") for each in on_device(chosen.formulas()))
     items = max(1, (4 if looks_up else 2) // vectors.vector_loads(chosen))
     settings: dict[str, int | str] = {"VEC": width, "ITEMS": items, "transposes": False}
     settings["has_tail"] = width > 1 and vectors.is_plain(chosen)

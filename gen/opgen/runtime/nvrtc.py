@@ -55,4 +55,6 @@ def compile_cubin(source: Source, arch: str) -> bytes:
 
 def resource_report(source: Source, arch: str) -> str:
     """What the assembler says about registers, shared memory and spills."""
-    return _compile(source, arch, "--ptxas-options=-v")[1]
+    # From 12.9 on NVRTC has a cache of its own, and a hit says nothing.
+    uncached = ["--no-cache"] if version() >= (12, 9) else []
+    return _compile(source, arch, "--ptxas-options=-v", *uncached)[1]

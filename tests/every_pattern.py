@@ -40,11 +40,11 @@ def good_calls(on):
     for x in (normal((2, 40008)), np.broadcast_to(normal(32772), (96, 32772)), normal((97, 32771))):
         np.testing.assert_allclose(on(ops.logsumexp, x), np.log(np.exp(x.astype(float)).sum(1)), rtol=1e-6)
     x = np.abs(normal((67, 70)))
-    assert (on(ops.relu, x.T) == x.T).all()
+    assert (on(ops.relu, x.T, out=np.empty((70, 67), "float32")) == x.T).all()
     # Rows of a transposed operand, few lines of one, a costly formula on one, and a long sum down the columns.
     on(ops.softmax, normal((300, 19)).T)
-    on(ops.relu, normal((2050, 3)).T)
-    on(ops.softplus, normal((300, 40), "float64").T)
+    on(ops.relu, normal((2050, 3)).T, out=normal((3, 2050)))
+    on(ops.softplus, normal((300, 40), "float64").T, out=np.empty((40, 300)))
     on(ops.logsumexp, normal((1100, 100)), 0)
     # A scatter by segment ids, and a lookup by a scatter's own index.
     on.gradients(ops.segment_softmax, normal((300, 3)), np.array([0, 0, 7, 290]))

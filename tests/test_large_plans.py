@@ -26,10 +26,11 @@ def test_a_norm_sums_its_weight_gradients_while_it_reads_the_rows(on, monkeypatc
 
 
 @pytest.mark.parametrize(("axis", "length"), [(0, 100), (1, 8200)])
-def test_a_transposed_operand_of_a_reduction_is_copied_first(on, monkeypatch, axis, length):
+def test_a_transposed_operand_is_copied_first_for_a_contiguous_result(on, monkeypatch, axis, length):
     monkeypatch.setattr(staging, "FEWEST_ELEMENTS", 0)
-    op, x = fresh("logsumexp"), normal((length, 72)).T
-    assert_close(on(op, x, axis), np.log(np.exp(wide(x)).sum(axis)))
+    op, x = fresh("log_softmax"), normal((length, 72)).T
+    total = np.log(np.exp(wide(x)).sum(axis, keepdims=True))
+    assert_close(on(op, x, axis), x - total, np.abs(x) + np.abs(total))
     assert last_steps(op)[0].template == "map"
 
 
@@ -73,15 +74,15 @@ def test_a_sort_gives_the_same_in_one_launch_and_in_several(on, monkeypatch, mos
 @pytest.mark.parametrize("dtype", ["float16", "float64"])
 def test_a_transposed_operand_is_read_in_tiles_of_any_shape(on, lines, length, dtype):
     op, x = fresh("relu"), normal((length, lines), dtype).T
-    assert (on(op, x) == np.maximum(x, 0)).all()
+    assert (on(op, x, out=np.empty(x.shape, dtype)) == np.maximum(x, 0)).all()
     assert last_steps(op)[0].settings["transposes"]
 
 
-def test_a_sum_over_all_of_a_transposed_operand_copies_it_first(on, monkeypatch, define):
+def test_a_sum_over_operands_that_lie_differently_copies_the_transposed_one(on, monkeypatch, define):
     monkeypatch.setattr(staging, "FEWEST_ELEMENTS", 0)
-    op = define("{name: total, inputs: {x: 'T[R, C]'}, outputs: {y: 'T[()]'}, compute: y = sum(x)}")
-    x = normal((500, 70)).T
-    assert_close(on(op, x), wide(x).sum(), np.abs(x).sum())
+    op = define("{name: total, inputs: {a: T, b: T}, outputs: {y: 'T[()]'}, compute: y = sum(a * b)}")
+    a, b = normal((500, 70)).T, normal((70, 500))
+    assert_close(on(op, a, b), (wide(a) * b).sum(), np.abs(a * b).sum())
     assert [step.template for step in last_steps(op)] == ["map", "segments"]
 
 
@@ -97,7 +98,7 @@ def test_reductions_over_tiny_rows_are_done_again_and_not_saved(on, width, is_sa
 
 def test_a_costly_formula_on_a_transposed_operand_runs_in_a_loop(on):
     op, x = fresh("softplus"), normal((300, 70), "float64").T
-    assert_close(on(op, x), np.logaddexp(0, x))
+    assert_close(on(op, x, out=np.empty(x.shape)), np.logaddexp(0, x))
     assert last_steps(op)[0].settings["ITEMS"] < last_steps(op)[0].settings["PATCH_VECTORS"]
 
 

@@ -8,11 +8,14 @@ from opgen.errors import Problem, SpecError
 from opgen.graph.arguments import Arguments, leaves_of
 from opgen.graph.assumptions import Assumptions, assuming, current
 from opgen.graph.interpreter import MISUSE, is_assertion, place_of
+from opgen.graph.node import Shape
 from opgen.graph.trace import Graph, trace
+from opgen.graph.views import Order
 from opgen.limits import TooLarge
 from opgen.plan import memory
 from opgen.plan.aliasing import Overlaps
 from opgen.plan.fusion import Target
+from opgen.plan.orders import in_order, shared_orders
 from opgen.plan.planner import Plan, plan
 from opgen.render.cuda import Rendered, render
 from opgen.spec.model import Spec
@@ -28,6 +31,7 @@ class Program:
     plan: Plan
     kernels: list[Rendered]
     assumptions: Assumptions
+    orders: dict[Shape, Order]  # of the new results' axes in memory, where it is not the usual one
 
 
 def buffer_name(result: Result) -> str:
@@ -63,7 +67,7 @@ def generate(spec: Spec, task: Task, arguments: Arguments, overlaps: Overlaps | 
         stored = {node: memory.given(leaf, layouts[leaf], node.shape) for node, leaf in goal.arriving.items()}
         by_leaf = {storage.buffer.name: storage for storage in stored.values()}
         targets = []
-        for result in goal.results:
+        for result in goal.computed:
             node = result.node
             if result.given is None:
                 storage = memory.contiguous(
@@ -77,10 +81,13 @@ def generate(spec: Spec, task: Task, arguments: Arguments, overlaps: Overlaps | 
             # The store rounds, which lets the planner see any transposing underneath.
             is_rounding = node.op == "cast" and not result.adds and node.dtype == result.dtype
             targets.append(Target(node.args[0] if is_rounding else node, storage, result.adds, result.condition))
+        orders = shared_orders(targets, stored, goal.keeps_order)
+        if orders:
+            targets = in_order(targets, stored, orders, graph.labels)
         try:
             planned = plan(targets, stored, graph.labels, overlaps)
         except TooLarge as error:
             raise SpecError([Problem(spec.compute.line_starts[0], f"{spec.name} is too large: {error}")]) from None
         gated = frozenset(each.given for each in goal.results if each.given and (each.updates or planned.checks))
         kernels = [render(spec.name, planned, step, graph.labels, gated) for step in planned.steps]
-    return Program(graph, goal, planned, kernels, assumptions)
+    return Program(graph, goal, planned, kernels, assumptions, orders)

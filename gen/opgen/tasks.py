@@ -1,7 +1,7 @@
 """The things that an op can be asked to compute, each as nodes of its graph."""
 
 from collections.abc import Container, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from opgen import dtypes
@@ -43,6 +43,7 @@ class Result:
     adds: bool = False
     is_gradient: bool = False
     condition: Node | None = None  # where `given` is written, if not everywhere
+    same_as: str | None = None  # the argument leaf or earlier result that is handed back in its place
 
 
 @dataclass
@@ -53,6 +54,11 @@ class Goal:
     # What the backward pass will read: input leaves, and names of results.
     needed_later: frozenset[str] = frozenset()
     is_trusted: bool = False  # whether the indices are known to be checked, so that failures go unreported
+    keeps_order: bool = True  # whether new results may lie in memory as transposed operands do
+
+    @property
+    def computed(self) -> list[Result]:
+        return [result for result in self.results if result.same_as is None]
 
 
 class Task(Protocol):
@@ -238,3 +244,29 @@ class Higher:
         found = derive.derived(pairs, [arguments[leaf] for leaf in self.wrt], base.arriving)
         gradients = [Result(leaf, found[arguments[leaf]], arguments[leaf].dtype) for leaf in self.wrt]
         return Goal(gradients, base.arriving, is_trusted=base.is_trusted)
+
+
+@dataclass(frozen=True)
+class Contiguous:
+    """`base`, with new results that are contiguous whatever the operands are."""
+
+    base: Task
+
+    def goal(self, graph: Graph) -> Goal:
+        return replace(self.base.goal(graph), keeps_order=False)
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """`base` for autograd, which lets a gradient be the very array that it passed in, or that another one is."""
+
+    base: Backward
+
+    def goal(self, graph: Graph) -> Goal:
+        goal, results = self.base.goal(graph), []
+        seeds = {node: leaf for node, leaf in goal.arriving.items() if leaf.startswith(derive.seed_name(""))}
+        known = {(elementwise.cast(n, derive.accumulating_dtype(n.dtype)), n.dtype): leaf for n, leaf in seeds.items()}
+        for result in goal.results:
+            results.append(replace(result, same_as=known.get((result.node, result.dtype))))
+            known.setdefault((result.node, result.dtype), result.name)
+        return replace(goal, results=results)

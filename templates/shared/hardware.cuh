@@ -13,25 +13,6 @@ DEVICE void let_next_kernel_start() {
 #endif
 }
 
-// A block that loads such a count then sees what was written before it was counted.
-DEVICE void count_releasing(u32* count) {
-#ifdef __CUDA_ARCH__
-  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(count) : "memory");
-#else
-  ++*count;
-#endif
-}
-
-DEVICE u32 load_acquiring(const u32* count) {
-#ifdef __CUDA_ARCH__
-  u32 value;
-  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(count) : "memory");
-  return value;
-#else
-  return *count;
-#endif
-}
-
 DEVICE void prefetch(const void* address) {
 #ifdef __CUDA_ARCH__
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
@@ -45,15 +26,12 @@ DEVICE void keep_loads_above() {
 #endif
 }
 
-// For 1 <= b <= 2, which needs none of a division's special cases.
-DEVICE f64 divide_by_moderate(f64 a, f64 b) { return a / b; }
-DEVICE f32 divide_by_moderate(f32 a, f32 b) {
+// Within an ulp, for numbers far from the ends of the range.
+DEVICE f32 rough_reciprocal(f32 x) {
 #ifdef __CUDA_ARCH__
-  f32 inverse;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(b));
-  const f32 rough = a * inverse;
-  return fmaf(fmaf(-b, rough, a), inverse, rough);
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 #else
-  return a / b;
+  return 1 / x;
 #endif
 }

@@ -47,8 +47,8 @@ DEVICE f64 small_log1p(f64 x) { return log1p(x); }
 DEVICE f32 small_log1p(f32 x) {
   const f32 terms[] = {-0.03006574f, 0.079204455f, -0.13753796f, 0.19153652f, -0.24857163f, 0.33321324f, -0.49999648f};
   f32 rest = 0.0053648106f;
-  FOR(i, 7) rest = rest * x + terms[i];
-  return x + x * x * rest;
+  FOR(i, 7) rest = fmaf(rest, x, terms[i]);
+  return fmaf(x * x, rest, x);
 }
 
 template <class T> DEVICE T softplus(T a) { return maximum(a, T(0)) + small_log1p(exp(-fabs(a))); }
@@ -56,9 +56,29 @@ template <class T> DEVICE T log_add_exp(T a, T b) {
   return maximum(a, b) + small_log1p(exp(a == b ? T(0) : -fabs(a - b)));
 }
 
+// For 1 <= b <= 2, which needs none of a division's special cases.
+DEVICE f64 divide_by_moderate(f64 a, f64 b) { return a / b; }
+DEVICE f32 divide_by_moderate(f32 a, f32 b) {
+  const f32 inverse = rough_reciprocal(b), rough = a * inverse;
+  return fmaf(fmaf(-b, rough, a), inverse, rough);
+}
+
 template <class T> DEVICE T sigmoid(T a) {
   const T small = exp(-fabs(a));
   return divide_by_moderate(a >= T(0) ? T(1) : small, T(1) + small);
+}
+
+// Within 9 ulps, at half of erfc's cost: exp(-a * a) / (a + 2), times a minimax polynomial in a / (a + 2).
+DEVICE f32 quick_erfc(f32 x) {
+  const f32 terms[] = {0.37239978f, -0.29275095f, -0.05060977f, -0.23591849f, 0.4292159f, 0.9725299f, -2.5135052f, 2};
+  const f32 a = minimum(fabs(x), 10.2f), inverse = rough_reciprocal(a + 2);
+  f32 scaled = -0.117188215f;
+  FOR(i, 8) scaled = fmaf(scaled, a * inverse, terms[i]);
+  scaled *= inverse;
+  const f32 square = a * a, power = square * 1.442695f;
+  const f32 lost_to_rounding = fmaf(power, 0.6931472f, -square) - fmaf(a, a, -square);
+  const f32 tail = fmaf(scaled, lost_to_rounding, scaled) * exp2(-power);
+  return x < 0 ? 2 - tail : tail;
 }
 
 // Rounds to float16 (13 bits fewer) or bfloat16 (16), away from zero with the probability that keeps the mean.

@@ -46,3 +46,12 @@ template <class Start> DEVICE idx segment_of(idx entry, idx count, idx entries, 
   trail = {entry, first_reached_near(guess, 1, count, [&](idx s) { return start(s) > entry; }) - 1};
   return trail.segment;
 }
+
+// The same for an entry that probably lies in the latest segment or the next.
+template <class Start> DEVICE idx segment_near(idx entry, idx count, idx entries, Trail& trail, Start start) {
+  FOR(step, 2) {
+    const idx next = trail.segment + step + 1;
+    if (entry >= trail.entry && (next >= count || start(next) > entry)) return (trail = {entry, next - 1}).segment;
+  }
+  return segment_of(entry, count, entries, trail, start);
+}

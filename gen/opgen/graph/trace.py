@@ -72,8 +72,9 @@ class _Tracer:
         for variable, allowed in self.spec.dtypes.items():
             graph.names[variable] = self.types.get(variable, allowed)[0]
         declared = [*self.spec.arrays.values(), *(output.type for output in self.spec.outputs)]
-        is_double = any(self.dtype_of(each) == "float64" for each in declared)
-        current().working_float = "float64" if is_double else "float32"
+        floats = set(filter(dtypes.is_float, map(self.dtype_of, declared)))
+        current().working_float = "float64" if "float64" in floats else "float32"
+        current().declared_floats |= floats
         for name, (shape, _) in self.sizes.items():
             if isinstance(name, str) and name.isidentifier():
                 graph.names[name] = shape[0]

@@ -1,11 +1,15 @@
 """Shape changes. All of them become index arithmetic, never a copy."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 from opgen.graph import expr
 from opgen.graph.assumptions import equal, holds, settled
 from opgen.graph.expr import ONE, ZERO, Expr
 from opgen.graph.node import Node, Shape, Stride, fill, shown
+
+T = TypeVar("T")
+Order = tuple[int, ...]  # of an array's axes in memory, from the outermost in; empty for the usual one
 
 
 def _view(op: str, x: Node, shape: Shape, attr: object = None) -> Node:
@@ -65,8 +69,12 @@ def checked_reshape(x: Node, sizes: Sequence[Expr]) -> Node:
     return reshape(x, tuple(shape))
 
 
+def permuted(by_axis: Sequence[T], order: Sequence[int]) -> tuple[T, ...]:
+    return tuple(by_axis[axis] for axis in order or range(len(by_axis)))
+
+
 def transpose(x: Node, order: Sequence[int]) -> Node:
-    shape = tuple(x.shape[axis] for axis in order)
+    shape = permuted(x.shape, order)
     moved = [axis for axis in order if x.shape[axis] is not ONE]
     return reshape(x, shape) if moved == sorted(moved) else _view("transpose", x, shape, tuple(order))
 

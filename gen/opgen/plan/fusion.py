@@ -16,6 +16,7 @@ from opgen.graph.dag import walk
 from opgen.graph.expr import ONE, ZERO, Expr, all_of, conjuncts, variable
 from opgen.graph.node import REDUCING, Node
 from opgen.graph.reductions import counter_dtype
+from opgen.graph.views import permuted
 from opgen.plan import rescaling
 from opgen.plan.frames import (
     ACCUMULATOR_BYTES,
@@ -45,6 +46,7 @@ class Target:
     storage: Storage
     adds: bool = False
     condition: Node | None = None  # the rows to write, which are those that scatters reach
+    is_in_order: bool = False  # whether a kernel must go through `node` as it stands, and not undo a transposition
 
 
 def _without_needless_poison(value: Expr) -> Expr:
@@ -115,13 +117,19 @@ class Fusion:
             return None
         return None if needs_whole_rows(frame) and row_width(frame) is None else frame
 
-    def copy(self, nodes: Iterable[Node]) -> None:
-        """From here on, reads `nodes` from contiguous copies in scratch memory."""
+    def copy(self, nodes: Iterable[Node], targets: Sequence[Target] = ()) -> list[Target]:
+        """From here on, reads `nodes` from contiguous copies in scratch memory.
+
+        New results among `targets` that they rest on are made along with them. Gives the other targets.
+        """
         for node in nodes:
-            storage = self.new_scratch(node, node.dtype)
-            self.compute([Target(node, storage)])
+            storage, below = self.new_scratch(node, node.dtype), set(walk([node], self.lower.stored.__contains__))
+            along = [each for each in targets if each.storage.buffer.is_result and each.node in below]
+            self.compute([Target(node, storage), *along])
+            targets = [each for each in targets if each not in along]
             self.lower.stored[node] = storage
             self.lower.known.clear()
+        return list(targets)
 
     def tests(self, checks: Sequence[Node]) -> list[Test]:
         positions = [variable("position", check.size) for check in checks]
@@ -184,7 +192,8 @@ class Fusion:
             return False
         # A reduction's results stay in their own order, and the store does any transposing.
         outer = []
-        while frame.anchor and node.op in ("reshape", "transpose") and node not in self.lower.stored:
+        may_move = frame.anchor is not None and not target.is_in_order
+        while may_move and node.op in ("reshape", "transpose") and node not in self.lower.stored:
             outer.append(node)
             node = node.args[0]
         at = frame.row, frame.column if per_column else ZERO, frame.beside
@@ -194,7 +203,7 @@ class Fusion:
             if view.op == "reshape":
                 position = reshaped(position, view.args[0].shape, view.shape)
             else:
-                position = tuple(position[axis] for axis in view.attr)
+                position = permuted(position, view.attr)
         storage = target.storage
         value = value if target.adds else expr.cast(value, storage.buffer.dtype)
         store = Store(storage.buffer, storage.address(position), value, per_column, target.adds)

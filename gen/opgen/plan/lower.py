@@ -123,7 +123,7 @@ def _source_position(node: Node, operand: Node, position: Position) -> Position:
     if node.op == "reshape":
         return reshaped(position, node.shape, operand.shape)
     if node.op == "transpose":
-        return tuple(position[axis] for axis in views.inverse_order(node.attr))
+        return views.permuted(position, views.inverse_order(node.attr))
     if node.op == "slice":
         axis, start, step = node.attr
         return views.with_size(position, axis, start + position[axis] * step)

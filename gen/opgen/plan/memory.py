@@ -23,6 +23,7 @@ from opgen.graph.assumptions import equal
 from opgen.graph.dag import walk
 from opgen.graph.expr import ONE, ZERO, Expr
 from opgen.graph.node import Shape
+from opgen.graph.views import Order, inverse_order, permuted
 
 
 class Buffer(NamedTuple):
@@ -54,14 +55,20 @@ class Storage:
         return Expr.make("load", (self.address(position), guard), self.buffer.dtype, self.buffer)
 
     @property
+    def steps(self) -> Shape:
+        """The strides without their signs."""
+        return tuple(expr.apply("maximum", stride, stride * -1) for stride in self.strides)
+
+    @property
     def span(self) -> Expr:
         """The distance between the farthest two elements."""
-        steps = (expr.apply("maximum", stride, stride * -1) for stride in self.strides)
-        return sum(((size - 1) * step for size, step in zip(self.shape, steps, strict=True)), ZERO)
+        return sum(((size - 1) * step for size, step in zip(self.shape, self.steps, strict=True)), ZERO)
 
 
-def contiguous(buffer: Buffer, shape: Shape) -> Storage:
-    return Storage(buffer, shape, tuple(expr.product(shape[axis + 1 :]) for axis in range(len(shape))))
+def contiguous(buffer: Buffer, shape: Shape, order: Order = ()) -> Storage:
+    sizes = permuted(shape, order)
+    strides = [expr.product(sizes[axis + 1 :]) for axis in range(len(shape))]
+    return Storage(buffer, shape, permuted(strides, inverse_order(order)))
 
 
 def given(leaf: str, layout: Layout, shape: Shape) -> Storage:
@@ -69,11 +76,13 @@ def given(leaf: str, layout: Layout, shape: Shape) -> Storage:
     buffer = Buffer(leaf, layout.dtype, layout.alignment)
     if layout.strides is None:
         return contiguous(buffer, shape)
-    symbols = [Expr.make("scalar", (), INDEX, Source(leaf, "strides", axis)) for axis in range(len(shape))]
-    strides = (
-        ZERO if size is ONE else next((special for special in (ONE, ZERO) if equal(stride, special)), stride)
-        for size, stride in zip(shape, symbols, strict=True)
-    )
+    strides = [Expr.make("scalar", (), INDEX, Source(leaf, "strides", axis)) for axis in range(len(shape))]
+    strides = [ZERO if size is ONE or equal(each, ZERO) else each for size, each in zip(shape, strides, strict=True)]
+    # As products of sizes, the strides of axes that lie without gaps let their positions cancel.
+    run = ONE
+    while axes := [axis for axis, each in enumerate(strides) if each.op == "scalar" and equal(each, run)]:
+        strides[axes[0]] = run
+        run *= shape[axes[0]]
     return Storage(buffer, shape, tuple(strides))
 
 

@@ -48,6 +48,7 @@ def plan(
     nodes = walk([node for each in targets for node in (each.node, each.condition) if node], stop=stored.__contains__)
     checks = sorted((n for n in nodes if n.op == "check" and not n.is_empty), key=lambda n: n.attr.kind == "index")
     repeated, written_out = staging.repeated(nodes, stored), staging.short_sums(nodes, stored)
+    reduced_again = staging.reduced_again(nodes, stored, written_out)
     copied: list[Node] = []
     staged = False
     while True:
@@ -55,11 +56,14 @@ def plan(
         fusion.copy([*copied, *repeated])
         tests = fusion.tests(checks)
         before_checks = len(fusion.kernels)
-        fusion.compute(_staged(fusion, targets) if staged else targets)
+        rest = fusion.copy(reduced_again, targets)
+        fusion.compute(_staged(fusion, rest) if staged else rest)
         workspace = Workspace(fusion.scratch, fusion.lower.labels)
         early, late = fusion.kernels[:before_checks], with_column_sums(fusion.kernels[before_checks:], workspace)
         kernels = early + late
-        if not copied and (copied := staging.read_across(kernels, stored) + staging.gathered_at_random(kernels)):
+        if not copied and (
+            copied := staging.read_across(kernels, stored) + staging.gathered_at_random(kernels, stored, written_out)
+        ):
             continue
         if staged or aliasing.is_safe(fusion.kernels, overlaps):
             break

@@ -1,12 +1,13 @@
 """What is quicker to put in scratch memory first, though it could fuse into its consumers; and the reverse."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from opgen import dtypes
 from opgen.functions import FUNCTIONS
 from opgen.graph.assumptions import holds
-from opgen.graph.expr import ONE, ZERO
+from opgen.graph.dag import walk
+from opgen.graph.expr import ONE, ZERO, Expr
 from opgen.graph.node import REDUCING, Node
 from opgen.plan.kernels import Grouped, Kernel, Map, Rows, Runs, Segments
 from opgen.plan.memory import Buffer, Storage, on_device
@@ -62,15 +63,44 @@ def repeated(nodes: Sequence[Node], stored: Mapping[Node, Storage]) -> list[Node
     return found
 
 
-def gathered_at_random(kernels: Sequence[Kernel]) -> list[Node]:
-    """Narrow rows that a scatter makes from several lookups. In sorted order, every operand would cost a sector."""
+def reduced_again(nodes: Sequence[Node], stored: Container[Node], written_out: Container[Node]) -> list[Node]:
+    """What is made from the results of reductions, one for one, and is then reduced itself, as a batch's losses are.
+
+    The first kernel finishes it while its row is in the cache, and hands on one array. `nodes` has operands first.
+    """
+    sizes: dict[Node, set[Expr]] = {}  # of the nearest reductions
     found = []
+    for node in nodes:
+        sizes[node] = set() if node in stored else set().union(*map(sizes.__getitem__, node.args))
+        if node.op in REDUCING and node not in stored and node not in written_out:
+            values = node.args[0]
+            found += [values] if node.op == "reduce" and values.size in sizes[values] else []
+            sizes[node] = {node.size} if node.op == "reduce" else set()
+    return list(dict.fromkeys(found))
+
+
+def _is_looked_up(node: Node) -> bool:
+    return (node.args[0] if node.op == "cast" else node).op == "lookup"
+
+
+def _gathered_for_sums(values: Node, stored: Container[Node], written_out: Container[Node]) -> list[Node]:
+    """Where lookups meet below the written-out sums in `values`, for which every element would gather a whole row."""
+    sums = [node for node in walk([values], stored.__contains__) if node in written_out]
+    below = walk(sums, lambda node: node in stored or node.op == "lookup")
+    joins = [node for node in below if node.op in FUNCTIONS and len(set(filter(_is_looked_up, node.args))) > 1]
+    return [node for node in joins if node.size is values.size]
+
+
+def gathered_at_random(kernels: Sequence[Kernel], stored: Container[Node], written_out: Container[Node]) -> list[Node]:
+    """Narrow rows that a scatter makes from several lookups. In sorted order, every operand would cost a sector."""
+    found: list[Node] = []
     for kernel in kernels:
         for each in kernel.accumulators if isinstance(kernel, Runs) else ():
             values = each.node.args[0]
             if sum(part.op == "bounded" for part in on_device([each.value])) >= 2:
                 is_narrow = values.shape[1] * dtypes.itemsize(values.dtype) < SECTOR_BYTES + 1
-                found += [values] if holds(is_narrow & (values.size >= FEWEST_ELEMENTS)) else []
+                if holds(is_narrow & (values.size >= FEWEST_ELEMENTS)):
+                    found += *_gathered_for_sums(values, stored, written_out), values
     return list(dict.fromkeys(found))
 
 
@@ -79,7 +109,7 @@ def _read_across(kernel: Kernel) -> list[Buffer]:
         # A map transposes in registers, which have no room for a whole stencil.
         loads = [each for each in on_device(kernel.formulas()) if each.op == "load"]
         counts = Counter(each.attr for each in loads if kernel.column in each.variables)
-        return [buffer for buffer, count in counts.items() if count >= FEWEST_READS]
+        return [load.attr for load, _ in loads_across_lines(kernel, kernel.column) if counts[load.attr] >= FEWEST_READS]
     if (isinstance(kernel, Runs) and suits_windows(kernel)) or (isinstance(kernel, Rows) and reads_across_rows(kernel)):
         return []
     if isinstance(kernel, Segments) and kernel.columns is ONE:

@@ -19,7 +19,7 @@ from opgen.render.environment import environment
 from opgen.render.hole import Effect, Hole, start_function
 from opgen.render.symbols import Member, Symbols, c_type
 
-_MATH = re.compile(r"\b(wrap_|floor_|shift_|sign_of|invert|reciprocal_sqrt|softplus|log_add_exp|sigmoid|dither)")
+_MATH = re.compile(r"\b(wrap_|floor_|shift_|quick_|sign_of|invert|reciprocal_sqrt|softplus|log_add_exp|sigmoid|dither)")
 _LIVE = Expr.make("var", (), "bool", ("live", ZERO))
 
 
@@ -84,7 +84,7 @@ def render(op: str, plan: Plan, step: Step, names: Mapping[Node | Expr, str], ga
             is_gated=is_gated,
             uses_faults="gate" in symbols.members or "faults" in symbols.members,
             uses_math=bool(_MATH.search(code)),
-            uses_search="segment_of(" in code,
+            uses_search="Trail " in code,
             **step.settings,
             **holes,
         )
@@ -210,6 +210,9 @@ def _rows(kernel: Rows, context: _Context) -> dict[str, Any]:
         "per_row": shared.run([], [each for each in kernel.stores if not each.per_column]),
         "sums": [{"type": c_type(each.value.dtype), "name": name} for each, name in sums.items()],
     }
+    if filled["per_row"]:
+        wanted = [part for each in kernel.stores if not each.per_column for part in each.formulas]
+        filled["expect_own"] = new_hole().run(_prefetches(replace(kernel, stores=[]), wanted, context.symbols))
     if sums:
         held = {each: Expr.make("var", (), each.value.dtype, (name, ZERO)) for each, name in sums.items()}
         stores = [replace(each, value=Expr.make("element", (held[each], LANE), each.value.dtype)) for each in sums]

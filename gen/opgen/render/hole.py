@@ -225,7 +225,8 @@ class Hole:
             offsets = expr.attr
             sizes = ", ".join(map(self.text, (expr.args[0], offsets.segments, offsets.entries)))
             sizes += f", {symbols.name((expr, 'trail'), 'trail')}"
-            return f"{place} = segment_of({sizes}, [&](idx s) {{ return {start_function(symbols, offsets)}(s); }});"
+            search = "segment_near" if LANE in expr.variables else "segment_of"
+            return f"{place} = {search}({sizes}, [&](idx s) {{ return {start_function(symbols, offsets)}(s); }});"
         *operands, guard = expr.args
         texts = list(map(self.text, operands))
         wanted = [] if guard is TRUE else [self.text(guard)]

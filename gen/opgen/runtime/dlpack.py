@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from opgen.graph.arguments import Layout
+from opgen.graph.views import Order
 from opgen.runtime import nvrtc
 from opgen.runtime.base import Runtime
 from opgen.runtime.libraries import Allocator, Library, Picker, library_of
@@ -58,8 +59,8 @@ class DLPack(Library):
     def runtime(self, array: _Viewed) -> Runtime:
         return array.library.runtime(array.view)
 
-    def allocator(self, like: _Viewed, dtype: str) -> Allocator:
-        return like.library.allocator(like.view, dtype)
+    def allocator(self, like: _Viewed, dtype: str, order: Order) -> Allocator:
+        return like.library.allocator(like.view, dtype, order)
 
     def address_getter(self, like: _Viewed) -> Callable[[Any], int]:
         return like.library.address_getter(like.view)

@@ -12,6 +12,7 @@ import numpy as np
 
 from opgen import dtypes
 from opgen.graph.arguments import Layout
+from opgen.graph.views import Order, inverse_order, permuted
 from opgen.runtime.base import Runtime
 from opgen.runtime.cuda import cuda_runtime
 from opgen.runtime.host import host_runtime
@@ -44,7 +45,7 @@ class Library(ABC):
     def runtime(self, array: Any) -> Runtime: ...
 
     @abstractmethod
-    def allocator(self, like: Any, dtype: str) -> Allocator: ...
+    def allocator(self, like: Any, dtype: str, order: Order) -> Allocator: ...
 
     @abstractmethod
     def address_getter(self, like: Any) -> Callable[[Any], int]:
@@ -101,6 +102,13 @@ def _strided_layout(array: Any, address: int) -> Layout:
     )
 
 
+def _allocator(empty: Callable[..., Any], dtype: str, order: Order) -> Allocator:
+    element, back = dtypes.NUMPY[dtype], inverse_order(order)
+    if order:
+        return lambda shape: lambda: empty(permuted(shape, order), element).transpose(back)
+    return lambda shape: functools.partial(empty, shape, element)
+
+
 class _NumPy(Library):
     def read(self, array: Any) -> tuple[Any, int, Hashable]:
         if not (array.flags.aligned and array.dtype.isnative):
@@ -118,8 +126,8 @@ class _NumPy(Library):
     def runtime(self, array: Any) -> Runtime:
         return host_runtime()
 
-    def allocator(self, like: Any, dtype: str) -> Allocator:
-        return lambda shape: functools.partial(np.empty, shape, dtypes.NUMPY[dtype])
+    def allocator(self, like: Any, dtype: str, order: Order) -> Allocator:
+        return _allocator(np.empty, dtype, order)
 
     def address_getter(self, like: Any) -> Callable[[Any], int]:
         return operator.attrgetter("ctypes.data")
@@ -143,8 +151,8 @@ class _CuPy(Library):
     def runtime(self, array: Any) -> Runtime:
         return cuda_runtime(array.data.device_id)
 
-    def allocator(self, like: Any, dtype: str) -> Allocator:
-        return lambda shape: functools.partial(self.cupy.ndarray, shape, dtypes.NUMPY[dtype])
+    def allocator(self, like: Any, dtype: str, order: Order) -> Allocator:
+        return _allocator(self.cupy.ndarray, dtype, order)
 
     def address_getter(self, like: Any) -> Callable[[Any], int]:
         return operator.attrgetter("data.ptr")

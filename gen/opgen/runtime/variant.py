@@ -61,11 +61,14 @@ class Loaded:
         self.variant, self.runtime, self.signature = variant, runtime, signature
         self.program = program = variant.program
         results = program.goal.results
-        fresh = [result for result in results if result.given is None]
+        fresh = [result for result in program.goal.computed if result.given is None]
         self.written = [result.given for result in results if result.given]
         self.sizes: dict[Expr, int] = {}
-        self.allocators = [(library.allocator(like, each.dtype), self._sizes(each.node.shape)) for each in fresh]
-        self.scratch_allocator = library.allocator(like, "uint8")
+        self.allocators = [
+            (library.allocator(like, each.dtype, program.orders.get(each.node.shape, ())), self._sizes(each.node.shape))
+            for each in fresh
+        ]
+        self.scratch_allocator = library.allocator(like, "uint8", ())
         self.scratch_spans = self._sizes(variant.scratch_spans)
         members = [member for kernel in program.kernels for member in kernel.members]
         # Formulas in float scalars, which are worked out anew on every call.
@@ -84,8 +87,8 @@ class Loaded:
         self.deferred_check_blocks = self._size(program.plan.deferred_check_blocks)
         self.evaluate_sizes = evaluator(*self.sizes)
 
-        counter = itertools.count(len(signature.array_slots))
-        places = [signature.array_slots[result.given] if result.given else next(counter) for result in results]
+        slots = signature.array_slots | {each.name: at for at, each in enumerate(fresh, len(signature.array_slots))}
+        places = [signature.array_slots[e.given] if e.given else slots[e.same_as or e.name] for e in results]
         self.bind_run = binder(
             runtime,
             library,

@@ -12,7 +12,7 @@ from opgen.graph.arguments import Layout, Standin, leaves_of, members, regrouped
 from opgen.op import Op
 from opgen.runtime.libraries import picker
 from opgen.spec.model import ArrayType
-from opgen.tasks import Backward, Forward, Higher
+from opgen.tasks import Backward, Forward, Higher, Sharing
 from opgen.torch.tensors import dtype_name
 
 AnyTask = Forward | Backward | Higher
@@ -67,7 +67,7 @@ class Derivative:
         kept_results = [name for name in results if order == 1 and name in needed]
         seeds = [seed_name(name.removesuffix(".new"), order) for name in results]
         self.names = (*call.names, *kept_results, *seeds)
-        self.routine = call.op.routine(self.task, self.names)
+        self.routine = call.op.routine(Sharing(self.task) if isinstance(self.task, Backward) else self.task, self.names)
         self.likes = [*map_leaves(lambda _: None, call.values), *[None] * len((*kept_results, *seeds))]
 
         # Places among the call's tensors, which its results follow.

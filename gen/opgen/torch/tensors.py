@@ -9,6 +9,7 @@ from torch._C._dynamo.guards import _empty_strided_cpu, _empty_strided_cuda  # t
 
 from opgen import dtypes
 from opgen.graph.arguments import Layout
+from opgen.graph.views import Order
 from opgen.runtime.base import Runtime
 from opgen.runtime.cuda import cuda_runtime
 from opgen.runtime.host import host_runtime
@@ -40,11 +41,12 @@ def _read(tensor: torch.Tensor) -> tuple[Any, int, Hashable]:
     return tensor, address, (tensor.dtype, shape, strides, address & 15, tensor.device, tensor.requires_grad)
 
 
-def _contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    strides = [1]
-    for size in shape[:0:-1]:
-        strides.insert(0, strides[0] * (size or 1))
-    return tuple(strides[: len(shape)])
+def _strides(shape: tuple[int, ...], order: Order) -> tuple[int, ...]:
+    strides, run = list(shape), 1
+    for axis in reversed(order or range(len(shape))):
+        strides[axis] = run
+        run *= shape[axis] or 1
+    return tuple(strides)
 
 
 class PyTorch(Library):
@@ -64,14 +66,16 @@ class PyTorch(Library):
     def runtime(self, array: torch.Tensor) -> Runtime:
         return cuda_runtime(array.get_device()) if array.is_cuda else host_runtime()
 
-    def allocator(self, like: torch.Tensor, dtype: str) -> Allocator:
+    def allocator(self, like: torch.Tensor, dtype: str, order: Order) -> Allocator:
+        element, device = DTYPES[dtype], like.device
         if like.is_cuda and torch.cuda.device_count() > 1:
-            element, device = DTYPES[dtype], like.device
-            return lambda shape: functools.partial(torch.empty, shape, dtype=element, device=device)
+            return lambda shape: functools.partial(
+                torch.empty_strided, shape, _strides(shape, order), dtype=element, device=device
+            )
         # What PyTorch's own compiler allocates with: the same allocator as `torch.empty`, at half the cost.
         # It takes no device.
         new = _empty_strided_cuda if like.is_cuda else _empty_strided_cpu
-        return lambda shape: functools.partial(new, shape, _contiguous_strides(shape), DTYPES[dtype])
+        return lambda shape: functools.partial(new, shape, _strides(shape, order), element)
 
     def address_getter(self, like: torch.Tensor) -> Callable[[Any], int]:
         return torch.Tensor.data_ptr

@@ -23,7 +23,7 @@ from opgen.op import Op, op_of
 from opgen.program import tracing
 from opgen.runtime import signature
 from opgen.spec import reader
-from opgen.tasks import Backward, Forward, Higher, read_by_backward, saved_name
+from opgen.tasks import Backward, Contiguous, Forward, Higher, read_by_backward, saved_name
 from opgen.torch.calls import (
     AnyTask,
     Call,
@@ -124,7 +124,8 @@ def _decoded(spec: str, text: str, tensors: Sequence[Tensor], ints: Sequence[Any
 )
 def _run(*operands: Any) -> list[Tensor]:
     call = _decoded(*operands)
-    return list(call.op.routine(call.task, call.names).run(call.values)[0])
+    # A graph has settled its results' strides, though it may be run on other layouts than it was traced with.
+    return list(call.op.routine(Contiguous(call.task), call.names).run(call.values)[0])
 
 
 def _example(value: Any) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from opgen.functions import FUNCTIONS
 from opgen.graph import expr
 from opgen.graph.assumptions import divides, equal, holds, smallest
+from opgen.graph.dag import walk
 from opgen.graph.expr import FALSE, ZERO, Expr, ceil_div
 from opgen.plan import vectors
 from opgen.plan.kernels import Map, Test
@@ -14,6 +15,8 @@ from opgen.plan.packs import WITHIN_ROW, crossed_rows, with_two_rows
 from opgen.plan.patterns.step import SECTOR_BYTES, THREADS, WARP, Launch, Step, Workspace
 
 CHECK_ITEMS = 4
+# A thread's first search is long, and those for the entries after it are short.
+SEARCHED_AT_ONCE = 16
 TILE_LINES = 64
 MOST_ELEMENTS = 32  # that a thread transposes at once
 LONG_LINE = 2048
@@ -22,7 +25,10 @@ LONGEST_UNROLLED = 48
 
 
 def schedule_map(kernel: Map, workspace: Workspace) -> list[Step]:
-    options = {width: vectors.vectorised(kernel, width, workspace.labels) for width in vectors.widths(kernel)}
+    values = [store.value for store in kernel.stores]
+    only_searches = {each.op for each in walk(values, lambda each: each.op == "search")} == {"cast", "search"}
+    widths = [SEARCHED_AT_ONCE] if only_searches else vectors.widths(kernel)
+    options = {width: vectors.vectorised(kernel, width, workspace.labels) for width in widths}
     if (pitch := _transposing_pitch(kernel)) is not None:
         width = next(width for width in options if divides(width, pitch))
         return [_transposing(options[width], width, pitch)]
@@ -37,7 +43,7 @@ def schedule_map(kernel: Map, workspace: Workspace) -> list[Step]:
         )
     # A lookup waits for memory twice in a row, so it needs more loads in flight. A search helps the thread's next.
     looks_up = any(each.op in ("bounded", "search") for each in on_device(chosen.formulas()))
-    items = max(1, (4 if looks_up else 2) // vectors.vector_loads(chosen))
+    items = 1 if only_searches else max(1, (4 if looks_up else 2) // vectors.vector_loads(chosen))
     settings: dict[str, int | str] = {"VEC": width, "ITEMS": items, "transposes": False}
     settings["has_tail"] = width > 1 and vectors.is_plain(chosen)
     return [Step("map", chosen, [Launch("map", ceil_div(kernel.columns, THREADS * items * width))], sizes, settings)]

@@ -18,6 +18,10 @@ MOST_LANES = 1024
 MOST_INTERLEAVED_THREADS = 512
 # A thread of a full block has 64 registers; half of them may hold its part of the row.
 RESIDENT_ELEMENTS = 32
+# More loads than this, each narrower than it could be, take longer than reading the row again from the cache.
+MOST_NARROW_ITEMS = 8
+# Of a row that a warp reads at once, where rows start inside sectors.
+FEWEST_LANES = 4
 
 
 class _Layout(NamedTuple):
@@ -72,7 +76,9 @@ def _lay_out(kernel: Rows) -> _Layout:
     most_items = max(usual_items, RESIDENT_ELEMENTS // width // loads)
     # Fewer than four lanes would leave parts of each memory sector to other instructions, unless the rows are tiny.
     is_tiny = holds(kernel.columns * vectors.element_bytes(kernel) < SECTOR_BYTES + 1)
-    fewest_lanes = 1 if is_tiny else smallest([1, 2, 4], lambda lanes: count < lanes + 1)
+    fewest_lanes = (
+        1 if is_tiny else smallest([2**p for p in range(FEWEST_LANES.bit_length())], lambda lanes: count < lanes + 1)
+    )
     choices = [lanes for lanes in (2**power for power in range(11)) if fewest_lanes <= lanes <= MOST_LANES]
     lanes = smallest(choices, lambda lanes: count < lanes * usual_items + 1)
     if not holds(count < lanes * most_items + 1) or any(each.follows for each in kernel.accumulators):
@@ -128,7 +134,8 @@ def reads_across_rows(kernel: Rows) -> bool:
 def _with_ragged_ends(kernel: Rows, plain: Rows, layout: _Layout, workspace: Workspace) -> tuple[Rows, _Layout] | None:
     """For long rows that are not whole vectors. Counted from the array's start, all but their ends still are."""
     width = vectors.widths(kernel)[0]
-    if layout.is_resident or layout.width == width:
+    is_roomy = layout.is_resident and (layout.lanes < MOST_LANES or layout.items <= MOST_NARROW_ITEMS)
+    if is_roomy or layout.width == width:
         return None
     flat = variable("column", kernel.rows * kernel.columns)
     from_start = {kernel.column: flat - kernel.row * kernel.columns}
@@ -137,7 +144,7 @@ def _with_ragged_ends(kernel: Rows, plain: Rows, layout: _Layout, workspace: Wor
     if vectors.cost(ragged, width) >= vectors.cost(plain, layout.width):
         return None
     items = max(1, vectors.items_in_flight(kernel, width) // vectors.vector_loads(ragged, flat))
-    return ragged, layout._replace(width=width, items=items)
+    return ragged, layout._replace(width=width, items=items, is_resident=False)
 
 
 def schedule_rows(kernel: Rows, workspace: Workspace) -> list[Step]:

@@ -21,6 +21,8 @@ from opgen.plan.patterns.step import (
 FEWEST_ENTRIES_TO_TILE = 16384
 ENTRIES_PER_GROUP = 32
 MOST_TILES = 4096
+NARROW_TEAM = 8
+NARROW_SHARE = 4
 MOST_MERGING_BLOCKS = 512
 
 
@@ -28,7 +30,9 @@ def team_size(entries: int, rows: int, slices: int, lanes: int) -> int:
     """Threads per segment: one group, unless segments are long or too few to fill the card."""
     average = entries // rows
     to_fill_card = min(RESIDENT_THREADS // (rows * slices * lanes), average // 4)
-    return min(THREADS, lanes * power_of_two_above(max(average // (2 * ENTRIES_PER_GROUP), to_fill_card)))
+    to_share_sectors = min(NARROW_TEAM // lanes, average // NARROW_SHARE)
+    wanted = max(average // (2 * ENTRIES_PER_GROUP), to_fill_card, to_share_sectors)
+    return min(THREADS, lanes * power_of_two_above(wanted))
 
 
 def longest_short(entries: int, rows: int, members: int) -> int:

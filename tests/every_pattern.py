@@ -14,7 +14,7 @@ import test_neighbours as neighbours
 import test_optimizers as optimizers
 from helpers import ROOT, fresh, integers, normal
 from opgen import ops
-from opgen.plan import column_sums
+from opgen.plan import frames
 from opgen.plan.patterns import sort
 
 
@@ -32,10 +32,10 @@ def good_calls(on):
     # A whole row's update inside its reduction.
     optimizers.follow_formula(on, "rowwise_adagrad", 90, 12, 6000, 1)
     # Sums down the columns inside a row kernel, and inside a map.
-    with mock.patch.object(column_sums, "FEWEST_ELEMENTS", 0):
+    with mock.patch.object(frames, "CACHED_ARRAY", 0):
         on.gradients(ops.rms_norm, normal((67, 300)), normal(300))
         on.gradients(ops.rms_norm, normal((300, 67)).T, normal(300))
-        on.gradients(ops.eltwise, [normal((67, 300)), normal(300)])
+        on.gradients(ops.eltwise, [normal((600, 36)), normal(36)])
     # Vectors along few long rows, many streamed rows, their ragged ends, and transposing tiles.
     for x in (normal((2, 40008)), np.broadcast_to(normal(32772), (96, 32772)), normal((97, 32771))):
         np.testing.assert_allclose(on(ops.logsumexp, x), np.log(np.exp(x.astype(float)).sum(1)), rtol=1e-6)
@@ -53,6 +53,10 @@ def good_calls(on):
         *map(normal, [(9, 2, 3), (2, 3), (2, 3)]),
         *[integers(9, 70)] * 2,
     )
+    # Wide ragged segments, one of them in tiles; losses that a row's own kernel finishes; sums beside a map.
+    on(ops.segment_reduce, np.broadcast_to(normal(3901), (1100, 3901)), np.array([0, 0, 3, 1000]))
+    on.gradients(ops.cross_entropy, normal((70, 300), "float16"), integers(300, 70))
+    on.gradients(ops.eltwise, [normal((67, 300)), normal(300)], mode="prod")
     # Windows without a sort and with one, and a fill across the rows.
     for rows, width, count in ((9, 2001, 300), (32, 1700, 1100), (9, 70, 1100)):
         at = integers(width, count)

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from opgen import api
+from opgen import api, dtypes, oracle
 from opgen.functions import FUNCTIONS
 from opgen.spec import reader
 from opgen.testing import compare
@@ -63,3 +63,13 @@ def test_a_derivative_matches_finite_differences(name):
     call = call_of([name], "float64", rng.uniform(0.1, 0.9, (3, 8)))
     outcome = compare.Outcome({}, {f"y_{name}": rng.standard_normal(8)}, dict.fromkeys("abc"))
     assert not list(compare.against_differences(call, outcome, rng))
+
+
+@pytest.mark.parametrize("dtype", dtypes.HALVES)
+def test_erfc_of_every_half_is_rounded_from_within_nine_float32_ulps(on, dtype):
+    numbers = np.arange(2**16, dtype="uint16").view(dtypes.NUMPY[dtype])
+    numbers = numbers[np.arange(2**16) % 2**15 <= np.array(np.inf, numbers.dtype).view("uint16")]
+    found = outcome_of(call_of(["erfc"], dtype, [numbers] * 3), on).outputs["y_erfc"]
+    exact = FUNCTIONS["erfc"].numpy(numbers.astype("float64"))
+    ends = [dtypes.convert(exact + ulps * oracle.ulp(exact, "float32"), dtype) for ulps in (-9, 9)]
+    assert ((found == ends[0]) | (found == ends[1])).all()

@@ -6,15 +6,15 @@ import pytest
 import opgen
 from helpers import ROOT, assert_close, fresh, integers, last_steps, normal, wide
 from opgen import ops, resources
-from opgen.plan import column_sums, planner, staging
+from opgen.plan import frames, planner, staging
 from opgen.plan.memory import on_device
-from opgen.plan.patterns import sort
+from opgen.plan.patterns import segments, sort
 from opgen.testing import check_op
 
 
-@pytest.mark.parametrize(("rows", "width"), [(2, 8), (70, 3), (131, 100), (50, 2052)])
+@pytest.mark.parametrize(("rows", "width"), [(2, 8), (70, 3), (5000, 3), (131, 100), (300, 520), (50, 2052)])
 def test_a_norm_sums_its_weight_gradients_while_it_reads_the_rows(on, monkeypatch, rows, width):
-    monkeypatch.setattr(column_sums, "FEWEST_ELEMENTS", 0)
+    monkeypatch.setattr(frames, "CACHED_ARRAY", 0)
     op, x, dy = fresh("layer_norm"), normal((rows, width)), normal((rows, width), "float32", 1)
     gradients = on.vjp(op, x, normal(width), normal(width))[1](dy)
     assert any(store.sums_rows for store in last_steps(op)[0].work.stores)
@@ -37,7 +37,7 @@ def test_a_transposed_operand_is_copied_first_for_a_contiguous_result(on, monkey
 @pytest.mark.parametrize(("width", "dtype"), [(33, "float32"), (100, "float16"), (768, "float64"), (1000, "float32")])
 def test_rows_that_fit_on_chip_are_read_straight_from_a_transposed_operand(on, monkeypatch, width, dtype):
     monkeypatch.setattr(staging, "FEWEST_ELEMENTS", 0)
-    monkeypatch.setattr(column_sums, "FEWEST_ELEMENTS", 0)
+    monkeypatch.setattr(frames, "CACHED_ARRAY", 0)
     op, x, weight = fresh("rms_norm"), normal((width, 77), dtype).T, normal(width, dtype, 1)
     y = on(op, x, weight, eps=0.5)
     assert [step.settings["SIDE"] > 1 for step in last_steps(op)] == [True]
@@ -52,7 +52,8 @@ def test_rows_that_fit_on_chip_are_read_straight_from_a_transposed_operand(on, m
 
 
 @pytest.mark.parametrize("width", [20, 100, 133])
-def test_a_long_sum_down_the_columns_is_merged_by_narrow_groups(on, width):
+def test_a_long_sum_down_the_columns_is_merged_by_narrow_groups(on, monkeypatch, width):
+    monkeypatch.setattr(segments, "MOST_NARROWED_ELEMENTS", 0)
     op, x = fresh("logsumexp"), normal((5003, width))
     assert_close(on(op, x, 0), np.log(np.exp(wide(x)).sum(0)))
     assert [[each.entry for each in step.launches] for step in last_steps(op)] == [["tiles"], ["segments"]]
@@ -204,9 +205,9 @@ def test_costly_values_that_many_rows_share_are_computed_once(on, monkeypatch):
     assert not {"sin", "cos", "power"} & {each.op for each in on_device(last_steps(op)[-1].work.formulas())}
 
 
-@pytest.mark.parametrize(("rows", "width"), [(70, 3), (131, 100), (50, 2052)])
+@pytest.mark.parametrize(("rows", "width"), [(700, 3), (531, 100), (513, 2052)])
 def test_a_map_sums_the_gradient_of_a_bias_while_it_reads_the_rows(on, monkeypatch, rows, width):
-    monkeypatch.setattr(column_sums, "FEWEST_ELEMENTS", 0)
+    monkeypatch.setattr(frames, "CACHED_ARRAY", 0)
     op, x, scale, dy = fresh("eltwise"), normal((rows, width)), normal(width), normal((rows, width), "float32", 1)
     dx, dscale = on.vjp(op, [x, scale], mode="prod")[1](dy)["xs"]
     assert [step.template for step in last_steps(op)] == ["rows", "segments"]
@@ -220,4 +221,62 @@ def test_narrow_rows_from_several_lookups_are_made_before_they_are_scattered(on,
     on(op, normal((9, 3)), np.arange(40).reshape(20, 2) % 9, normal(20))
     scatters = [step.work for step in last_steps(op) if step.template == "few"]
     assert [sum(each.op == "load" for each in on_device([work.accumulators[0].value])) for work in scatters] == [1, 1]
+    gathers = [sum(each.op == "bounded" for each in on_device(step.work.formulas())) for step in last_steps(op)[:2]]
+    assert gathers[0] and not gathers[1]
     assert check_op(op, device=on.name).calls
+
+
+@pytest.mark.parametrize(("rows", "width"), [(70, 3), (131, 100), (50, 2052)])
+def test_few_rows_give_the_gradient_of_a_bias_in_the_same_kernel(on, rows, width):
+    op, x, scale, dy = fresh("eltwise"), normal((rows, width)), normal(width), normal((rows, width), "float32", 1)
+    dx, dscale = on.vjp(op, [x, scale], mode="prod")[1](dy)["xs"]
+    assert len(last_steps(op)) == 1
+    assert_close(dx, wide(dy) * scale)
+    assert_close(dscale, (wide(dy) * x).sum(0), np.abs(dy * x).sum(0))
+
+
+@pytest.mark.parametrize(("rows", "width"), [(5003, 20), (700, 2052)])
+def test_a_short_sum_down_the_columns_takes_one_launch(on, rows, width):
+    op, x = fresh("logsumexp"), normal((rows, width))
+    assert_close(on(op, x, 0), np.log(np.exp(wide(x)).sum(0)))
+    assert [(len(step.launches), step.tuning["LANES"] <= 4) for step in last_steps(op)] == [(1, True)]
+
+
+@pytest.mark.parametrize("width", [3, 300])
+def test_each_loss_is_finished_by_the_kernel_that_reads_its_row(on, width):
+    op, logits, target = fresh("cross_entropy"), normal((77, width)), integers(width, 77)
+    losses = np.log(np.exp(wide(logits)).sum(1)) - logits[np.arange(77), target]
+    assert_close(on(op, logits, target), losses.mean(), np.abs(losses).mean() + np.abs(logits).max())
+    assert "logits" not in [getattr(each.attr, "name", "") for each in on_device(last_steps(op)[-1].work.formulas())]
+    target[70] = width
+    with pytest.raises(IndexError, match=r"target\[70\]"), opgen.deferred_checks():
+        on(op, logits, target)
+
+
+def test_the_slices_of_wide_ragged_segments_are_spread_over_blocks_and_tiles(on):
+    op, lengths = fresh("segment_reduce"), np.array([3, 0, 600, 1, 0, 0, 40, 2, 9, 500])
+    x, offsets = integers(9, (lengths.sum(), 3901)).astype("float32"), lengths.cumsum() - lengths
+    assert on(op, x, offsets).tolist() == [each.sum(0).tolist() for each in np.split(x, offsets[1:])]
+    assert [each.entry for each in last_steps(op)[-1].launches] == ["tiles", "segments"]
+
+
+@pytest.mark.parametrize("mean", [0.01, 1, 5, 3000])
+def test_segment_ids_skip_any_number_of_empty_segments(on, define, mean):
+    op = define("""
+        name: ids
+        inputs:
+          offsets: offsets[B]
+          count: int
+        outputs:
+          y: index
+        compute: y = segment_ids(offsets, count)
+    """)
+    lengths = np.random.default_rng(0).poisson(mean, int(9001 / mean))
+    found = on(op, lengths.cumsum() - lengths, int(lengths.sum()))
+    assert found.tolist() == np.repeat(np.arange(len(lengths)), lengths).tolist()
+
+
+def test_a_row_of_odd_length_is_read_twice_in_vectors_rather_than_once_without(on):
+    op, x = fresh("rms_norm"), normal((3, 25123))
+    assert_close(on(op, x, eps=0.5), x / np.sqrt((wide(x) ** 2).mean(1, keepdims=True) + 0.5))
+    assert [step.settings["ragged"] for step in last_steps(op)] == [True]

@@ -110,7 +110,7 @@ def test_the_gradients_of_a_scale_for_each_channel_with_the_channels_last(on):
     assert_close(on.get(dx), wide(dy) * scale)
     terms = wide(dy) * x
     assert_close(on.get(dscale), *(each.sum((0, 2, 3))[:, None, None] for each in (terms, np.abs(terms))))
-    assert [step.settings["VEC"] for step in last_steps(op)] == [4, 4]
+    assert [step.settings["VEC"] for step in last_steps(op)] == [4]
 
 
 def test_a_sum_over_a_transposed_operand_reads_it_once_and_in_vectors(on, define):

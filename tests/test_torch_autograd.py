@@ -260,3 +260,34 @@ def test_checkpointing_with_a_dispatch_mode_around_only_one_pass(device, watched
         y.sum().backward()
     assert_close(shift.grad, 8 * shift.detach().cos())
     assert_close(x.grad, 1 - 8 * x.detach().softmax(1))
+
+
+def test_results_and_gradients_keep_the_channels_last_as_pytorchs_do(device):
+    x = randn(2, 8, 5, 3, device=device).detach().to(memory_format=torch.channels_last).requires_grad_()
+    y, expected = ops.silu(x), F.silu(x)
+    gradients = [torch.autograd.grad(each, x, torch.ones_like(each))[0] for each in (y, expected)]
+    assert_close((y, gradients[0]), (expected, gradients[1]), check_stride=True)
+    y.mul_(2)
+
+
+def test_a_gradient_that_needs_no_work_is_not_copied(device):
+    a, b, bias = randn(5, 7, device=device), randn(5, 7, device=device), randn(7, device=device)
+    dy = torch.rand(5, 7, device=device)
+    for _ in range(2):
+        da, db, dbias = torch.autograd.grad(ops.eltwise([a, b, bias]), [a, b, bias], dy)
+        assert da.data_ptr() == db.data_ptr() == dy.data_ptr()
+        assert_close(dbias, dy.sum(0))
+    da, db = torch.autograd.grad(ops.add_rms_norm(a, b).y, [a, b], dy)
+    assert da.data_ptr() == db.data_ptr()
+    assert_close(da, torch.autograd.grad(F.rms_norm(a + b, [7]), a, dy)[0])
+
+
+def test_leaves_that_get_the_same_gradient_each_have_their_own(device):
+    a, b, dy = randn(5, 7, device=device), randn(5, 7, device=device), torch.ones(5, 7, device=device)
+    for _ in range(3):
+        ops.eltwise([a, b]).backward(dy)
+        a.grad.zero_()
+    assert (b.grad == 3).all()
+    assert (dy == 1).all()
+    gradients = opgen.vjp(ops.eltwise, [a.detach(), b.detach()])[1](dy)["xs"]
+    assert len({each.data_ptr() for each in (*gradients, dy)}) == 3

@@ -111,3 +111,10 @@ def test_a_call_that_an_earlier_release_exported_gives_as_many_results(device):
     y, top, total = torch.ops.opgen.run(*texts, [x], [], [])
     torch.testing.assert_close(y, x.log_softmax(1))
     assert top.numel() == total.numel() == 5
+
+
+def test_a_graph_gets_contiguous_results_from_transposed_operands(device):
+    x = torch.randn(7, 9, device=device).T.requires_grad_()
+    assert set(opgen.torch.opcheck(ops.gelu, x).values()) == {"SUCCESS"}
+    compiled = torch.compile(lambda x: ops.gelu(x) * 2, fullgraph=True)
+    assert_close(value_and_gradients(compiled, x), value_and_gradients(lambda x: ops.gelu(x) * 2, x))

@@ -1,6 +1,6 @@
 """Moves sums down the columns into a row kernel or map that reads the same arrays, as for the gradient of a bias.
 
-Each thread of that kernel then takes several rows and sums them. What is left is a sum over far fewer rows.
+Each block of that kernel then takes many rows and sums them. What is left is a sum over far fewer rows.
 """
 
 import itertools
@@ -9,21 +9,20 @@ from dataclasses import replace
 
 from opgen import dtypes
 from opgen.graph import expr
-from opgen.graph.assumptions import holds
 from opgen.graph.expr import ONE, TRUE, Expr, computed, variable
+from opgen.plan.frames import is_cached
 from opgen.plan.kernels import Kernel, Map, Rows, Segments, Store
 from opgen.plan.memory import Offsets, on_device
-from opgen.plan.patterns.rows import has_spare_registers
+from opgen.plan.patterns.rows import rows_summed_by_block
 from opgen.plan.patterns.step import Workspace
 
-# Smaller arrays are still in the cache when a second kernel reads them.
-FEWEST_ELEMENTS = 2**23
-MOST_PARTIAL_SUMS = 2**21
-FEWEST_ROWS_PER_THREAD = 16
+MOST_RUNNING_SUMS = 2**21
+FEWEST_ROWS_PER_THREAD, FEWEST_ROWS_PER_BLOCK = 8, 16
 
 
-def row_step(rows: int, columns: int) -> int:
-    return max(1, min(MOST_PARTIAL_SUMS // columns, rows // FEWEST_ROWS_PER_THREAD))
+def summing_blocks(rows: int, columns: int, block_rows: int) -> int:
+    worthwhile = rows // max(FEWEST_ROWS_PER_THREAD * block_rows, FEWEST_ROWS_PER_BLOCK)
+    return max(1, min(MOST_RUNNING_SUMS // (columns * block_rows), worthwhile))
 
 
 def _loads(formulas: Sequence[Expr]) -> set[Expr]:
@@ -41,22 +40,22 @@ def _joined(rows: Rows, sums: Segments, written: set[str], workspace: Workspace)
     shares_reads = any({rows.row, rows.column} <= each.variables for each in _loads(terms) & _loads(rows.formulas()))
     is_ready = not any(each.attr.name in written for each in _loads(terms))
     is_small = len(terms) <= 2 and all(dtypes.is_float(each.dtype) for each in terms)
-    if not (shares_reads and is_ready and is_small and holds(rows.rows * rows.columns >= FEWEST_ELEMENTS)):
+    if not (shares_reads and is_ready and is_small) or is_cached(rows.rows * rows.columns):
         return None
-    if not has_spare_registers(rows):
+    if not (block_rows := rows_summed_by_block(rows)):
         return None
-    step = computed(row_step, rows.rows, rows.columns)
-    entry, segment = variable("entry", step), variable("segment", ONE)
+    blocks = computed(summing_blocks, rows.rows, rows.columns, block_rows)
+    entry, segment = variable("entry", blocks), variable("segment", ONE)
     stores, accumulators = [], []
     for term, accumulator in zip(terms, sums.accumulators, strict=True):
-        buffer = workspace.allocate(term.dtype, step * rows.columns * dtypes.itemsize(term.dtype))
+        buffer = workspace.allocate(term.dtype, blocks * rows.columns * dtypes.itemsize(term.dtype))
         stores.append(Store(buffer, rows.row * rows.columns + rows.column, term, sums_rows=True))
         partial = Expr.make("load", (entry * sums.columns + sums.column, TRUE), term.dtype, buffer)
         accumulators.append(replace(accumulator, value=partial, mask=TRUE))
-    offsets = Offsets(segment, segment, ONE, step)
+    offsets = Offsets(segment, segment, ONE, blocks)
     return (
-        replace(rows, stores=[*rows.stores, *stores], row_step=step),
-        replace(sums, accumulators=accumulators, entries=step, entry=entry, offsets=offsets, length=step),
+        replace(rows, stores=[*rows.stores, *stores], row_step=blocks * block_rows),
+        replace(sums, accumulators=accumulators, entries=blocks, entry=entry, offsets=offsets, length=blocks),
     )
 
 

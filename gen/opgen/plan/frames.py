@@ -20,8 +20,10 @@ LONGEST_STRIDED_ROW = 1024
 FEWEST_SIDE_BY_SIDE = 16
 # Up to here a launch costs more than poorly used memory sectors do.
 SMALL_ARRAY = 2**18
-# Beside wider rows a sort costs little, and its equal chunks spread the work better than ragged segments do.
-WIDEST_UNSORTED = 16
+# Smaller arrays are still in the cache when a second kernel reads them.
+CACHED_ARRAY = 2**23
+# For rows of these widths a sort costs little, and its equal chunks spread the work better than ragged segments do.
+NARROWEST_SORTED, WIDEST_SORTED = 17, 8192
 # Accumulators meet in shared memory, which holds this much for each thread.
 ACCUMULATOR_BYTES = 128
 # Those that move in the widest accesses come first.
@@ -88,6 +90,16 @@ def has_strided_rows(node: Node) -> bool:
     )
 
 
+def is_cached(elements: Expr) -> bool:
+    return holds(elements < CACHED_ARRAY)
+
+
+def is_worth_sharing_reads(node: Node) -> bool:
+    """Whether a map should join a reduction that `has_strided_rows`. Long rows leave a block too little in flight."""
+    values = node.args[0]
+    return holds(values.shape[1] < LONGEST_STRIDED_ROW // 2 + 1) or is_cached(values.size)
+
+
 def grouping(node: Node) -> Hashable:
     """Equal for reductions that one kernel can do together."""
     if node.op == "reduce":
@@ -98,13 +110,14 @@ def grouping(node: Node) -> Hashable:
 
 
 def offsets_of(frame: Frame) -> Node | None:
-    """Where the groups start, for reductions over segments and for narrow scatters by segment ids."""
+    """Where the groups start, for reductions over segments and for some scatters by segment ids."""
     node = frame.anchor
     if node is None or node.op != "scatter":
         return node.args[2] if node and node.op == "segment" else None
     valid, ids, *more = node.args[2:]
     is_by_ids = ids.op == "segment_ids" and ids.args[0].size is frame.rows and not more and valid.constant is True
-    return ids.args[0] if is_by_ids and not frame.is_lazy and holds(frame.columns < WIDEST_UNSORTED + 1) else None
+    is_unsorted = (frame.columns < NARROWEST_SORTED) | (frame.columns >= WIDEST_SORTED + 1)
+    return ids.args[0] if is_by_ids and not frame.is_lazy and holds(is_unsorted) else None
 
 
 def pending_in(formulas: Iterable[Expr]) -> list[Expr]:

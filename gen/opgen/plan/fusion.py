@@ -28,6 +28,7 @@ from opgen.plan.frames import (
     formulas_of,
     grouping,
     has_strided_rows,
+    is_worth_sharing_reads,
     needs_whole_rows,
     offsets_of,
     pending_in,
@@ -139,10 +140,14 @@ class Fusion:
     def _is_open(self, node: Node) -> bool:
         return node.op in REDUCING and node not in self.providers
 
+    def _open_in(self, target: Target) -> list[Node]:
+        probe = self.lower.flat(target.node, variable("column", target.node.size))
+        return list(dict.fromkeys(each.attr for each in pending_in([probe]) if self._is_open(each.attr)))
+
     def _next_frame(self, waiting: list[Target]) -> Frame:
         """Starts a kernel, and moves the targets that it can serve out of `waiting`."""
         first, frame = next(
-            ((target, frame) for target in waiting if (frame := self._anchored(target))),
+            ((target, frame) for target in waiting if (frame := self._anchored(target, waiting))),
             (waiting[0], None),
         )
         if frame is None:
@@ -155,16 +160,23 @@ class Fusion:
                 waiting.remove(target)
         return frame
 
-    def _anchored(self, target: Target) -> Frame | None:
+    def _anchored(self, target: Target, waiting: Sequence[Target]) -> Frame | None:
         """A frame around the widest reduction that `target` reads at its own position, if there is one."""
-        probe = self.lower.flat(target.node, variable("column", target.node.size))
-        candidates = [each.attr for each in pending_in([probe]) if self._is_open(each.attr)]
-        for anchor in sorted(dict.fromkeys(candidates), key=lambda node: node.shape[1] is ONE):
-            holds_rows = along_rows(anchor) or (target.node.size is anchor.args[0].size and has_strided_rows(anchor))
-            frame = Frame(anchor, *(anchor.args[0].shape if holds_rows else anchor.shape))
+        for anchor in sorted(self._open_in(target), key=lambda node: node.shape[1] is ONE):
+            rows, columns, *inner = anchor.args[0].shape if self._holds_rows(anchor, target, waiting) else anchor.shape
+            frame = Frame(anchor, rows, columns, expr.product(inner))
             if self._add(frame, target) and anchor in frame.accumulators:
                 return frame
         return None
+
+    def _holds_rows(self, anchor: Node, target: Target, waiting: Sequence[Target]) -> bool:
+        """Whether the kernel is to go through the elements that `anchor` reduces, and so can store their like."""
+        if along_rows(anchor):
+            return True
+        whole = [each for each in waiting if each.node.size is anchor.args[0].size]
+        if not whole or not has_strided_rows(anchor):
+            return False
+        return target in whole or (not all(map(self._open_in, whole)) and is_worth_sharing_reads(anchor))
 
     def _joined(self, frame: Frame, target: Target) -> Frame | None:
         trial = frame.copy()

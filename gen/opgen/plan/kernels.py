@@ -18,7 +18,7 @@ class Store:
     adds: bool = False  # to what is there, and only where the value is not 0
     packed: bool = False  # as one vector, which starts at `address`
     condition: Expr = TRUE  # the same all along a row
-    sums_rows: bool = False  # the rows that one thread takes, and is stored once, at the first one's address
+    sums_rows: bool = False  # the rows that one block takes, and is stored once, with the block's number as row
 
     @property
     def formulas(self) -> tuple[Expr, ...]:

@@ -31,7 +31,7 @@ class Prepared:
     find_overlaps: OverlapTest | None
 
 
-class Launch(NamedTuple):
+class Start(NamedTuple):
     start: Launcher
     pack: Callable[..., bytes]
     arguments: list[str]  # those that change with every call, as the template spells them
@@ -39,7 +39,7 @@ class Launch(NamedTuple):
 
 
 def binder(
-    runtime: Runtime, library: Library, like: Any, launches: Sequence[Launch], finish: Picker, **settings: int
+    runtime: Runtime, library: Library, like: Any, launches: Sequence[Start], finish: Picker, **settings: int
 ) -> Callable[..., Run]:
     """The template's `bind`. Nothing of a spec's gets into its text."""
     names: dict[str, Any] = {"state": state, "runtime": runtime, "scratch_of_graphs": _scratch_of_graphs}

@@ -19,7 +19,7 @@ from opgen.runtime import faults
 from opgen.runtime.base import Runtime
 from opgen.runtime.libraries import Library, Picker, picker
 from opgen.runtime.overlap import OverlapTest
-from opgen.runtime.prepared import Launch, Prepared, binder
+from opgen.runtime.prepared import Prepared, Start, binder
 from opgen.runtime.signature import Signature
 
 _SCRATCH_ALIGNMENT = 256
@@ -48,7 +48,7 @@ class Variant:
 class _Entry(NamedTuple):
     """A launch, but for its sizes."""
 
-    launch: Launch
+    start: Start
     blocks: int  # where among the sizes
     codes: str  # of the arguments that follow from the sizes
     pick_sizes: Picker
@@ -93,7 +93,7 @@ class Loaded:
             runtime,
             library,
             like,
-            [entry.launch for entry in self.entries],
+            [entry.start for entry in self.entries],
             library.finisher(like, picker(places), [signature.array_slots[each] for each in self.written]),
             results=len(fresh),
             buffers=len(program.plan.scratch),
@@ -128,7 +128,7 @@ class Loaded:
             start = self.runtime.launcher(unit, f"{self.program.graph.spec.name}_{launch.entry}", launch.threads)
             pack = struct.Struct("".join(each.code for each in changing)).pack
             yield _Entry(
-                Launch(start, pack, list(map(self._spelling, changing)), launch.entry == "check"),
+                Start(start, pack, list(map(self._spelling, changing)), launch.entry == "check"),
                 blocks=self._size(launch.blocks),
                 codes="".join(member.code for member in fixed) + "0q",
                 pick_sizes=self._sizes([e if isinstance(e, Expr) else self.variant.first_check for e in sizes]),

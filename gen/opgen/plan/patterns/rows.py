@@ -19,9 +19,7 @@ MOST_INTERLEAVED_THREADS = 512
 # A thread of a full block has 64 registers; half of them may hold its part of the row.
 RESIDENT_ELEMENTS = 32
 # More loads than this, each narrower than it could be, take longer than reading the row again from the cache.
-MOST_NARROW_ITEMS = 8
-# Of a row that a warp reads at once, where rows start inside sectors.
-FEWEST_LANES = 4
+MOST_NARROW_ITEMS = 12
 
 
 class _Layout(NamedTuple):
@@ -30,6 +28,10 @@ class _Layout(NamedTuple):
     items: int
     is_resident: bool
     side: int = 1  # neighbouring rows that share a warp
+
+    @property
+    def block_rows(self) -> int:
+        return max(self.side, THREADS // self.lanes)
 
 
 def _fewest_items(count: Expr, lanes: int, most_items: int) -> int:
@@ -60,6 +62,16 @@ def _interleaved(kernel: Rows, width: int) -> _Layout | None:
     return _Layout(width, lanes, _fewest_items(count, lanes, most_items), True, side)
 
 
+def _fewest_lanes(kernel: Rows, width: int) -> int:
+    """Fewer would leave parts of memory sectors to other instructions."""
+    count, row_bytes = kernel.columns // width, kernel.columns * vectors.element_bytes(kernel)
+    if holds(row_bytes < SECTOR_BYTES + 1):
+        return 1
+    if width > 1 and not divides(SECTOR_BYTES, row_bytes) and holds(count >= 17):
+        return 16
+    return smallest([1, 2, 4], lambda lanes: count < lanes + 1)
+
+
 def _lay_out(kernel: Rows) -> _Layout:
     # The sums go where the rest of the kernel goes.
     kernel = replace(kernel, stores=[each for each in kernel.stores if not each.sums_rows])
@@ -74,11 +86,7 @@ def _lay_out(kernel: Rows) -> _Layout:
         # Its threads take many rows each, so with full hands there would be too few of them.
         usual_items = max(1, usual_items // (2 if width * vectors.element_bytes(kernel) > 8 else 4))
     most_items = max(usual_items, RESIDENT_ELEMENTS // width // loads)
-    # Fewer than four lanes would leave parts of each memory sector to other instructions, unless the rows are tiny.
-    is_tiny = holds(kernel.columns * vectors.element_bytes(kernel) < SECTOR_BYTES + 1)
-    fewest_lanes = (
-        1 if is_tiny else smallest([2**p for p in range(FEWEST_LANES.bit_length())], lambda lanes: count < lanes + 1)
-    )
+    fewest_lanes = _fewest_lanes(kernel, width)
     choices = [lanes for lanes in (2**power for power in range(11)) if fewest_lanes <= lanes <= MOST_LANES]
     lanes = smallest(choices, lambda lanes: count < lanes * usual_items + 1)
     if not holds(count < lanes * most_items + 1) or any(each.follows for each in kernel.accumulators):
@@ -121,9 +129,10 @@ def _side_by_side(kernel: Rows, workspace: Workspace) -> Step:
     )
 
 
-def has_spare_registers(kernel: Rows) -> bool:
+def rows_summed_by_block(kernel: Rows) -> int:
+    """How many rows a block works on at a time; 0 if it has no registers to spare for sums down the columns."""
     layout = _lay_out(kernel)
-    return layout.is_resident and layout.lanes < MOST_LANES
+    return layout.block_rows if layout.is_resident and layout.lanes < MOST_LANES else 0
 
 
 def reads_across_rows(kernel: Rows) -> bool:
@@ -153,11 +162,12 @@ def schedule_rows(kernel: Rows, workspace: Workspace) -> list[Step]:
     layout = _lay_out(kernel)
     plain = vectors.vectorised(kernel, layout.width, workspace.labels)
     chosen, layout = _with_ragged_ends(kernel, plain, layout, workspace) or (plain, layout)
-    threads = max(layout.lanes * layout.side, THREADS)
     sizes = {"rows": kernel.rows, "columns": kernel.columns}
     if kernel.row_step is not None:
         sizes["row_step"] = kernel.row_step
-    launch = Launch("rows", ceil_div(sizes.get("row_step", kernel.rows), threads // layout.lanes), threads)
+    launch = Launch(
+        "rows", ceil_div(sizes.get("row_step", kernel.rows), layout.block_rows), layout.block_rows * layout.lanes
+    )
     settings = {"VEC": layout.width, "resident": layout.is_resident, "side_by_side": 0, "ragged": chosen is not plain}
     settings["SIDE"] = layout.side
     return [Step("rows", chosen, [launch], sizes, settings, {"LANES": layout.lanes, "ROW_ITEMS": layout.items})]

@@ -3,9 +3,10 @@
 from dataclasses import replace
 
 from opgen.graph.assumptions import divides, holds, smallest
-from opgen.graph.expr import ONE, ZERO, ceil_div, computed
+from opgen.graph.expr import ONE, ZERO, Expr, ceil_div, computed
 from opgen.plan import vectors
 from opgen.plan.kernels import Segments
+from opgen.plan.memory import on_device
 from opgen.plan.patterns.groups import Lanes, lay_out
 from opgen.plan.patterns.step import (
     RESIDENT_THREADS,
@@ -21,18 +22,17 @@ from opgen.plan.patterns.step import (
 FEWEST_ENTRIES_TO_TILE = 16384
 ENTRIES_PER_GROUP = 32
 MOST_TILES = 4096
-NARROW_TEAM = 8
-NARROW_SHARE = 4
+# So many lanes read neighbouring narrow entries in whole sectors.
+SECTOR_LANES = 8
+FEWEST_NARROWED, MOST_NARROWED_ELEMENTS = 128, 2**21
 MOST_MERGING_BLOCKS = 512
 
 
-def team_size(entries: int, rows: int, slices: int, lanes: int) -> int:
+def team_size(entries: int, rows: int, slices: int, lanes: int, fewest_lanes: int) -> int:
     """Threads per segment: one group, unless segments are long or too few to fill the card."""
     average = entries // rows
-    to_fill_card = min(RESIDENT_THREADS // (rows * slices * lanes), average // 4)
-    to_share_sectors = min(NARROW_TEAM // lanes, average // NARROW_SHARE)
-    wanted = max(average // (2 * ENTRIES_PER_GROUP), to_fill_card, to_share_sectors)
-    return min(THREADS, lanes * power_of_two_above(wanted))
+    useful = min(max(RESIDENT_THREADS // (rows * slices), fewest_lanes) // lanes, average // 4)
+    return min(THREADS, lanes * power_of_two_above(max(average // (2 * ENTRIES_PER_GROUP), useful)))
 
 
 def longest_short(entries: int, rows: int, members: int) -> int:
@@ -67,12 +67,30 @@ def _batch_items(layout: Lanes[Segments]) -> int:
     return 8 if has_registers and holds(entries >= rows * 8) else layout.items
 
 
-def _merging(layout: Lanes[Segments]) -> Lanes[Segments]:
-    """Where all that is left is to merge the tiles of a few rows, narrow groups spread that over more blocks."""
+def _narrowed(layout: Lanes[Segments]) -> Lanes[Segments]:
+    """For a few rows whose entries are in the cache: narrow groups spread them over more blocks."""
     count = layout.kernel.columns // layout.width
     choices = [*(each for each in (1, 4) if each < layout.lanes), layout.lanes]
     lanes = smallest(choices, lambda lanes: layout.kernel.rows * count < lanes * MOST_MERGING_BLOCKS + 1)
     return replace(layout, lanes=lanes, slices=ceil_div(count, lanes))
+
+
+def _is_quick_untiled(layout: Lanes[Segments]) -> bool:
+    kernel = layout.kernel
+    if kernel.length is None or kernel.columns is ONE:
+        return False
+    is_cached = (kernel.length >= FEWEST_NARROWED) & (kernel.entries * kernel.columns < MOST_NARROWED_ELEMENTS + 1)
+    return holds(is_cached) and holds(kernel.length < _narrowed(layout).groups * ENTRIES_PER_GROUP + 1)
+
+
+def _is_tiled(layout: Lanes[Segments], tile: Expr, run: int) -> bool:
+    kernel = layout.kernel
+    if kernel.length is None:
+        is_wide = (kernel.entries >= tile * 4) & (kernel.entries * layout.slices >= FEWEST_ENTRIES_TO_TILE * 8)
+        return holds((kernel.entries >= FEWEST_ENTRIES_TO_TILE + 1) | is_wide)
+    longest_untiled = 2 * ENTRIES_PER_GROUP * layout.groups // min(run, 4) * run
+    are_few = kernel.rows * layout.slices < RESIDENT_THREADS // THREADS
+    return holds((kernel.length >= longest_untiled) & (kernel.length >= tile * 2) & are_few)
 
 
 def schedule_segments(kernel: Segments, workspace: Workspace) -> list[Step]:
@@ -82,34 +100,31 @@ def schedule_segments(kernel: Segments, workspace: Workspace) -> list[Step]:
     usual, widens = vectors.widths(kernel)[0], is_sparse and len(kernel.accumulators) == 1
     widens &= kernel.accumulators[0].node.mode == "sum" and usual <= 8
     layout = lay_out(kernel, workspace, wider=[2 * usual] if widens and holds(kernel.columns >= 8 * usual) else [])
-    units, items = kernel.rows * layout.slices, kernel.entries // run
+    is_quick, is_ragged, items = _is_quick_untiled(layout), kernel.length is None, kernel.entries // run
     batch = max(1, 4 // vectors.vector_loads(kernel)) if run > 1 else 2 if is_sparse else _batch_items(layout)
-    tile = computed(tile_size, items, layout.slices, layout.groups // min(run, 4), int(kernel.length is not None)) * run
-    if kernel.length is None:
-        is_tiled = holds(kernel.entries >= FEWEST_ENTRIES_TO_TILE + 1)
-    else:
-        longest_untiled = 2 * ENTRIES_PER_GROUP * layout.groups // min(run, 4) * run
-        is_tiled = holds(
-            (kernel.length >= longest_untiled) & (kernel.length >= tile * 2) & (units < RESIDENT_THREADS // THREADS)
-        )
+    tile = computed(tile_size, items, layout.slices, layout.groups // min(run, 4), int(not is_ragged)) * run
+    is_tiled = not is_quick and _is_tiled(layout, tile, run)
     tiles = kernel.entries // tile if is_tiled else ZERO
     buffers = {"partials": workspace.allocate("State", layout.partial_bytes(tiles))}
     shared = {"tile": tile if is_tiled else kernel.entries + 1, "partial_pitch": layout.slices * layout.lanes}
+    looks_up = any(each.op == "bounded" for each in on_device(kernel.formulas()))
 
     def step(layout: Lanes[Segments], *entries: str) -> Step:
-        team = computed(team_size, items, kernel.rows, layout.slices, layout.lanes)
+        team = computed(team_size, items, kernel.rows, layout.slices, layout.lanes, 1 if looks_up else SECTOR_LANES)
         longest = computed(longest_short, items, kernel.rows, team // layout.lanes) * run
+        threads = ceil_div(kernel.rows * team, THREADS) * THREADS if is_ragged else kernel.rows * team
         blocks = {
             "tiles": computed(tile_blocks, (tiles + 1) * layout.slices),
-            "segments": ceil_div(kernel.rows * layout.slices * team, THREADS),
+            "segments": ceil_div(threads * layout.slices, THREADS),
         }
         launches = [Launch(entry, blocks[entry]) for entry in entries]
         sizes = layout.sizes | shared | {"team": team, "longest_short": longest}
+        settings = layout.settings | {"RUN": run, "is_ragged": is_ragged}
         tuning = {"LANES": layout.lanes, "BATCH_ITEMS": batch}
-        return Step("segments", layout.kernel, launches, sizes, layout.settings | {"RUN": run}, tuning, buffers)
+        return Step("segments", layout.kernel, launches, sizes, settings, tuning, buffers)
 
     if not is_tiled:
-        return [step(layout, "segments")]
-    if kernel.length is None or (merging := _merging(layout)).lanes == layout.lanes:
+        return [step(_narrowed(layout) if is_quick else layout, "segments")]
+    if is_ragged or (merging := _narrowed(layout)).lanes == layout.lanes:
         return [step(layout, "tiles", "segments")]
     return [step(layout, "tiles"), step(merging, "segments")]

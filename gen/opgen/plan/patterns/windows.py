@@ -18,7 +18,8 @@ MOST_WINDOWS_PER_BATCH = 2
 ROWS_PER_ENTRY_READ = 8
 # A warp takes its entries in turn: so many at any rate, and more only where many warps fill the card.
 USUAL_ENTRIES = 512
-TINY = 16
+# Such batches fill only a small part of the usual window.
+MOST_TINY_ROWS = 16
 MOST_ENTRIES = 16384
 ENOUGH_WARPS = 512
 # After a sort a window reads only its own entries, but they may all be in one.
@@ -41,7 +42,7 @@ def _state_bytes(kernel: Runs) -> int:
 def _capacity(kernel: Runs) -> int:
     small, large = (each // _state_bytes(kernel) for each in (SMALL_WINDOW_BYTES, LARGE_WINDOW_BYTES))
     rows, entries = kernel.rows // kernel.batches, kernel.entries // kernel.batches
-    if holds((rows < TINY + 1) & (rows < entries + 1)):
+    if holds((rows < MOST_TINY_ROWS + 1) & (rows < entries + 1)):
         return min(small, USUAL_ENTRIES)
     return small if holds((rows < small + 1) | (entries < small // ROWS_PER_ENTRY_READ + 1)) else large
 

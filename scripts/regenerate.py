@@ -16,7 +16,8 @@ def reference_entry(spec: Spec) -> str:
     signature = inspect.Signature([each.replace(annotation=each.empty) for each in arguments])
     rows = [f"| `{each.name}` | `{each.written.replace('|', chr(92) + '|')}` |" for each in spec.parameters]
     rows += [f"| gives `{each.name}` | `{each.written}` |" for each in spec.outputs]
-    types = "; ".join(f"`{variable}` is {', '.join(allowed)}" for variable, allowed in spec.dtypes.items())
+    used = {each.element for each in (*spec.arrays.values(), *(output.type for output in spec.outputs))}
+    types = "; ".join(f"`{name}` is {', '.join(allowed)}" for name, allowed in spec.dtypes.items() if name in used)
     source = f"[specs/{spec.name}.yaml](../specs/{spec.name}.yaml)"
     parts = [
         f"## {spec.name}",
@@ -24,7 +25,7 @@ def reference_entry(spec: Spec) -> str:
         spec.doc,
         "\n".join(["| Name | Type |", "|---|---|", *rows]),
     ]
-    return "\n\n".join([*parts, f"{types}. The formula is in {source}."])
+    return "\n\n".join([*parts, f"{types}{'. ' * bool(types)}The formula is in {source}."])
 
 
 def generated_files() -> dict[Path, str]:

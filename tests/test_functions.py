@@ -73,3 +73,8 @@ def test_erfc_of_every_half_is_rounded_from_within_nine_float32_ulps(on, dtype):
     exact = FUNCTIONS["erfc"].numpy(numbers.astype("float64"))
     ends = [dtypes.convert(exact + ulps * oracle.ulp(exact, "float32"), dtype) for ulps in (-9, 9)]
     assert ((found == ends[0]) | (found == ends[1])).all()
+
+
+def test_erfc_in_float64_stays_so_in_an_op_on_halves(on, define):
+    op = define("{name: tail, inputs: {x: T}, outputs: {y: T}, compute: y = log(erfc(x.astype(float64)))}")
+    assert on(op, np.array([11, 20], "float16")).tolist() == [-124, -403.5]

@@ -280,3 +280,12 @@ def test_a_row_of_odd_length_is_read_twice_in_vectors_rather_than_once_without(o
     op, x = fresh("rms_norm"), normal((3, 25123))
     assert_close(on(op, x, eps=0.5), x / np.sqrt((wide(x) ** 2).mean(1, keepdims=True) + 0.5))
     assert [step.settings["ragged"] for step in last_steps(op)] == [True]
+
+
+def test_the_gradient_of_a_softmax_over_many_long_wide_segments(on):
+    lengths = np.random.default_rng(0).choice([3, 70], 40 if on.name == "host" else 160, p=[0.8, 0.2])
+    x, dy = (normal((lengths.sum(), 8200), "float64", seed) for seed in (0, 1))
+    starts = lengths.cumsum() - lengths
+    y, pullback = on.vjp(ops.segment_softmax, x, starts)
+    sums = [np.repeat(np.add.reduceat(each, starts), lengths, 0) for each in (y * dy, np.abs(y * dy))]
+    assert_close(pullback(dy)["x"], y * (dy - sums[0]), y * (np.abs(dy) + sums[1]))

@@ -1,16 +1,21 @@
 """The real compiler accepts the kernels, GPU or not."""
 
 import re
+import shutil
+import sysconfig
+from pathlib import Path
 
 import pytest
 
+import machine_code
 from opgen import SetupError, ops
 from opgen.graph.arguments import Layout
 from opgen.op import op_of
 from opgen.program import generate
 from opgen.runtime import nvrtc
+from opgen.runtime.cuda import one_entry
 from opgen.spec import reader
-from opgen.tasks import Forward
+from opgen.tasks import Backward, Forward
 from opgen.tools import package, samples
 
 CORE = ["eltwise", "embedding", "embedding_bag", "gather", "hard_sigmoid"]
@@ -59,3 +64,26 @@ def test_accumulators_of_mixed_sizes_fit_in_shared_memory():
     arguments = dict.fromkeys(["x", "at"], Layout("int64", (5000,)))
     for kernel in generate(reader.read_text(text, "many.yaml"), Forward(), arguments).kernels:
         assert nvrtc.compile_cubin(kernel.source, "sm_90")
+
+
+@pytest.mark.parametrize(("dtype", "width"), [("float32", 3), ("float64", 8), ("float16", 50257), ("float64", 9000)])
+def test_the_assembler_waits_for_every_load(tmp_path, dtype, width):
+    wheels = Path(sysconfig.get_path("purelib"), "nvidia")
+    if not (nvdisasm := next(wheels.glob("*/bin/nvdisasm"), None) or shutil.which("nvdisasm")):
+        pytest.skip("nvdisasm is not installed")
+    table, offsets = Layout(dtype, (2**15, width)), Layout("int64", (1000,))
+    calls = {
+        "embedding_bag": {"weight": table, "indices": Layout("int64", (2**20,)), "offsets": offsets},
+        "segment_softmax": {"x": table, "offsets": offsets},
+    }
+    for name, given in calls.items():
+        spec, wrt = op_of(getattr(ops, name)).spec, (next(iter(given)),)
+        arguments = {each.name: given.get(each.name) or each.python_default for each in spec.parameters}
+        forward = generate(spec, Forward(), arguments)
+        backward = generate(spec, Backward(wrt), samples.backward_arguments(spec, arguments, wrt))
+        for kernel in (*forward.kernels, *backward.kernels):
+            for entry in {launch.entry for launch in kernel.step.launches}:
+                (tmp_path / "cubin").write_bytes(nvrtc.compile_cubin(one_entry(kernel.source, entry), "sm_90"))
+                code, labels = machine_code.disassembled(nvdisasm, tmp_path / "cubin")
+                assert not machine_code.early_reads(code, labels), f"{name}_{entry}"
+    assert machine_code.early_reads([each._replace(waits=0) for each in code[:300]], dict.fromkeys(labels, 0))

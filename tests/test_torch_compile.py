@@ -9,6 +9,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import opgen.torch
 from helpers import run_python
@@ -113,8 +114,28 @@ def test_a_call_that_an_earlier_release_exported_gives_as_many_results(device):
     assert top.numel() == total.numel() == 5
 
 
-def test_a_graph_gets_contiguous_results_from_transposed_operands(device):
-    x = torch.randn(7, 9, device=device).T.requires_grad_()
-    assert set(opgen.torch.opcheck(ops.gelu, x).values()) == {"SUCCESS"}
-    compiled = torch.compile(lambda x: ops.gelu(x) * 2, fullgraph=True)
-    assert_close(value_and_gradients(compiled, x), value_and_gradients(lambda x: ops.gelu(x) * 2, x))
+def flattened(x):
+    return ops.gelu(x).permute(0, 2, 3, 1).view(-1, 8) * 2
+
+
+def channels_last(count, device):
+    return torch.randn(count, 5, 6, 8, device=device).permute(0, 3, 1, 2).requires_grad_()
+
+
+def test_a_graph_gives_results_the_strides_that_eager_calls_do(device):
+    assert set(opgen.torch.opcheck(ops.gelu, channels_last(2, device)).values()) == {"SUCCESS"}
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("inductor")
+    compiled = torch.compile(flattened, fullgraph=True, dynamic=True, backend=counter)
+    for x in (channels_last(3, device), channels_last(7, device)):
+        assert_close(value_and_gradients(compiled, x), value_and_gradients(flattened, x))
+    assert counter.frame_count == 1
+    with FlopCounterMode(display=False):
+        watched = value_and_gradients(flattened, x)
+    assert_close(watched, value_and_gradients(flattened, x), check_stride=True)
+    assert ops.gelu(x.to("meta")).stride() == x.stride()
+
+
+def test_a_graph_keeps_its_strides_when_it_is_run_on_another_layout(device):
+    x = channels_last(3, device).detach()
+    assert_close(make_fx(flattened)(x)(x.contiguous()), flattened(x))

@@ -195,7 +195,7 @@ def bench(
                 calls = benchmarking.calls_to_time(found, settings or [], chosen)
                 tracked = _track(calls, len(calls), "Timing")
                 timings = [each for call in tracked for each in benchmarking.timings(found, call, chosen)]
-            except (Refused, *MISUSE) as error:
+            except (Refused, MemoryError, *MISUSE) as error:
                 raise OpgenError(str(error)) from None
             console.print(f"{showing.describe_call(found, calls[0])}, on the {chosen.name}")
             console.print("The rate counts every array once, and a table in full.\n")

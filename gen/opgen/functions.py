@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -37,8 +37,6 @@ class Function:
     partials: tuple[Partial | None, ...]
     # Signed overflow is undefined in C++, so some integer forms differ.
     cuda_integer: str | None = None
-    # A cheaper form, a few float32 ulps further off, for ops whose floats are all halves.
-    cuda_for_halves: str | None = None
     # Python's spelling, for functions that formulas write as operators.
     operator: str | None = None
     # Whether the result is free of rounding, given exact operands.
@@ -67,8 +65,8 @@ def _row(
     return Function(arity, typing, cuda, numpy, rules or (None,) * arity, **more)
 
 
-def _real(name: str, numpy: Callable[..., Any], partial: str, **more: Any) -> Function:
-    return _row(1, "real", name + "({0})", numpy, partial, **more)
+def _real(name: str, numpy: Callable[..., Any], partial: str) -> Function:
+    return _row(1, "real", name + "({0})", numpy, partial)
 
 
 def _rounding(name: str, numpy: Callable[..., Any]) -> Function:
@@ -190,7 +188,7 @@ FUNCTIONS: dict[str, Function] = {
     "cosh": _real("cosh", np.cosh, "g * sinh(a)"),
     "tanh": _real("tanh", np.tanh, "g * (1 - y * y)"),
     "erf": _real("erf", _erf, f"g * {2 / math.sqrt(math.pi)} * exp(-a * a)"),
-    "erfc": _real("erfc", _erfc, f"g * {-2 / math.sqrt(math.pi)} * exp(-a * a)", cuda_for_halves="quick_erfc({0})"),
+    "erfc": _real("erfc", _erfc, f"g * {-2 / math.sqrt(math.pi)} * exp(-a * a)"),
     "sigmoid": _real("sigmoid", _sigmoid, "g * y * (1 - y)"),
     "softplus": _real("softplus", lambda x: np.logaddexp(0, x), "g * sigmoid(a)"),
     "logaddexp": _row(2, "real", "log_add_exp({0}, {1})", np.logaddexp, "g * sigmoid(a - b)", "g * sigmoid(b - a)"),
@@ -205,3 +203,7 @@ FUNCTIONS: dict[str, Function] = {
     "_poison": _row(2, "select", "poison({0}, {1})", _poison, None, "g", exact=True),
     "_or_zero": _row(2, "select", "{0} ? {1} : 0", lambda some, x: np.where(some, x, 0), None, "g", exact=True),
 }
+
+# Cheaper forms, a few float32 ulps further off, for ops whose floats are all halves.
+FUNCTIONS["_quick_erfc"] = replace(FUNCTIONS["erfc"], cuda="quick_erfc({0})")
+FOR_HALVES = {"erfc": "_quick_erfc"}

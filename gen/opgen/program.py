@@ -2,24 +2,21 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from opgen.errors import Problem, SpecError
 from opgen.graph.arguments import Arguments, leaves_of
 from opgen.graph.assumptions import Assumptions, assuming, current
 from opgen.graph.interpreter import MISUSE, is_assertion, place_of
-from opgen.graph.node import Shape
 from opgen.graph.trace import Graph, trace
 from opgen.graph.views import Order
 from opgen.limits import TooLarge
-from opgen.plan import memory
+from opgen.placement import place
 from opgen.plan.aliasing import Overlaps
-from opgen.plan.fusion import Target
-from opgen.plan.orders import in_order, shared_orders
 from opgen.plan.planner import Plan, plan
 from opgen.render.cuda import Rendered, render
 from opgen.spec.model import Spec
-from opgen.tasks import Goal, Result, Task
+from opgen.tasks import Goal, Task
 
 
 @dataclass(frozen=True)
@@ -31,11 +28,7 @@ class Program:
     plan: Plan
     kernels: list[Rendered]
     assumptions: Assumptions
-    orders: dict[Shape, Order]  # of the new results' axes in memory, where it is not the usual one
-
-
-def buffer_name(result: Result) -> str:
-    return result.given or f"{'d' * result.is_gradient}{result.name}#result"
+    orders: dict[str, Order]  # by new result, where it is not the usual one
 
 
 @contextlib.contextmanager
@@ -63,27 +56,7 @@ def generate(spec: Spec, task: Task, arguments: Arguments, overlaps: Overlaps | 
         for leaf in goal.needed_later.intersection(overlaps.get(result.given or "", ())):
             raise ValueError(f"{spec.name}: the gradient needs {leaf}, which this call would overwrite")
     with assuming(assumptions):
-        layouts = assumptions.leaves
-        stored = {node: memory.given(leaf, layouts[leaf], node.shape) for node, leaf in goal.arriving.items()}
-        by_leaf = {storage.buffer.name: storage for storage in stored.values()}
-        targets = []
-        for result in goal.computed:
-            node = result.node
-            if result.given is None:
-                storage = memory.contiguous(
-                    memory.Buffer(buffer_name(result), result.dtype, is_result=True), node.shape
-                )
-            else:
-                storage = memory.given(result.given, layouts[result.given], node.shape)
-                # With the same symbols for strides, the planner can see that addresses coincide.
-                twins = [leaf for leaf, exact in overlaps.get(result.given, {}).items() if exact and leaf in by_leaf]
-                storage = replace(storage, strides=by_leaf[twins[0]].strides) if twins else storage
-            # The store rounds, which lets the planner see any transposing underneath.
-            is_rounding = node.op == "cast" and not result.adds and node.dtype == result.dtype
-            targets.append(Target(node.args[0] if is_rounding else node, storage, result.adds, result.condition))
-        orders = shared_orders(targets, stored, goal.keeps_order)
-        if orders:
-            targets = in_order(targets, stored, orders, graph.labels)
+        stored, targets, orders = place(graph, goal, overlaps)
         try:
             planned = plan(targets, stored, graph.labels, overlaps)
         except TooLarge as error:

@@ -18,6 +18,8 @@ from opgen.graph.trace import Graph, shape_of
 SCALE = "gradient:scale"
 LONGEST_REDONE_ROW = 8
 
+Orders = tuple[tuple[str, views.Order], ...]  # by result, where it is not the usual one
+
 
 def out_name(name: str) -> str:
     return f"out:{name}"
@@ -54,7 +56,7 @@ class Goal:
     # What the backward pass will read: input leaves, and names of results.
     needed_later: frozenset[str] = frozenset()
     is_trusted: bool = False  # whether the indices are known to be checked, so that failures go unreported
-    keeps_order: bool = True  # whether new results may lie in memory as transposed operands do
+    orders: Orders | None = None  # if new results do not follow the operands
 
     @property
     def computed(self) -> list[Result]:
@@ -247,13 +249,14 @@ class Higher:
 
 
 @dataclass(frozen=True)
-class Contiguous:
-    """`base`, with new results that are contiguous whatever the operands are."""
+class Ordered:
+    """`base`, with the order of its results' axes in memory settled beforehand."""
 
     base: Task
+    orders: Orders
 
     def goal(self, graph: Graph) -> Goal:
-        return replace(self.base.goal(graph), keeps_order=False)
+        return replace(self.base.goal(graph), orders=self.orders)
 
 
 @dataclass(frozen=True)

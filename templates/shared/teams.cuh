@@ -36,19 +36,23 @@ DEVICE void merge_team(State& state, int team) {
 
 // Each team reduces a range of its own; those longer than `limit` are then done by the whole block.
 template <class Ranges> DEVICE void reduce_ranges(const Ranges& ranges, int team, idx limit) {
-  __shared__ Range long_ranges[GROUPS];
-  __shared__ u32 long_count;
+  __shared__ Range of_team[GROUPS];
+  __shared__ u32 long_teams[GROUPS], long_count;
+  const int own_team = threadIdx.x >> (__ffs(team) - 1);
   if (threadIdx.x == 0) long_count = 0;
   __syncthreads();
-  Range range = ranges.range(idx(blockIdx.x) * (THREADS >> (__ffs(team) - 1)) + idx(threadIdx.x >> (__ffs(team) - 1)));
-  if (range.exists && range.stop - range.start > limit) {
-    if ((threadIdx.x & (team - 1)) == 0) long_ranges[atomicAdd(&long_count, 1u)] = range;
-    range.exists = false;
+  if ((threadIdx.x & (team - 1)) == 0) {
+    const Range range = of_team[own_team] = ranges.range(idx(blockIdx.x) * (THREADS >> (__ffs(team) - 1)) + own_team);
+    if (range.exists && range.stop - range.start > limit) long_teams[atomicAdd(&long_count, 1u)] = own_team;
   }
   __syncthreads();
   // One loop for both kinds keeps one copy of the code.
 #pragma unroll 1
-  for (u32 done = 0;; range = ranges.whole(long_ranges[done++]), team = THREADS) {
+  for (u32 done = 0;; ++done, team = THREADS) {
+    // Read here and not a round ahead: NVRTC 13.0 may forget to wait for a load that crosses the loop's end.
+    Range range = of_team[done ? long_teams[done - 1] : own_team];
+    if (done) range = ranges.whole(range);
+    else range.exists &= range.stop - range.start <= limit;
     State state;
     state.clear();
     const int member = (threadIdx.x & (team - 1)) / LANES;

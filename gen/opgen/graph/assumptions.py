@@ -22,7 +22,7 @@ class Assumptions:
         self.leaves = leaves
         self.example = example
         self.working_float = "float32"
-        self.declared_floats: set[str] = set()
+        self.has_only_halves = False
         self.guards: dict[Expr, bool] = {}
         # Conditions on floats, which every call must test: they are not part of a call's class.
         self.assertions: dict[Expr, str] = {}

@@ -6,7 +6,7 @@ import numpy as np
 
 from opgen import dtypes
 from opgen.dtypes import INDEX
-from opgen.functions import FUNCTIONS
+from opgen.functions import FOR_HALVES, FUNCTIONS
 from opgen.graph import expr, views
 from opgen.graph.assumptions import current, require
 from opgen.graph.expr import Expr, Number
@@ -103,6 +103,8 @@ def call(name: str, *operands: Operand) -> Operand:
     types = ["bool"] * len(conditions) + [dtype] * len(values)
     if dtype == "bool":
         name = _LOGICAL.get(name, name)
+    if dtype == "float32" and current().has_only_halves:
+        name = FOR_HALVES.get(name, name)
     if on_host:
         scalar = expr.apply(name, *map(expr.cast, scalars, types))
         return scalar.attr if scalar.op == "const" else scalar

@@ -74,7 +74,7 @@ class _Tracer:
         declared = [*self.spec.arrays.values(), *(output.type for output in self.spec.outputs)]
         floats = set(filter(dtypes.is_float, map(self.dtype_of, declared)))
         current().working_float = "float64" if "float64" in floats else "float32"
-        current().declared_floats |= floats
+        current().has_only_halves = bool(floats) and floats.issubset(dtypes.HALVES)
         for name, (shape, _) in self.sizes.items():
             if isinstance(name, str) and name.isidentifier():
                 graph.names[name] = shape[0]

@@ -54,7 +54,7 @@ def _joined(rows: Rows, sums: Segments, written: set[str], workspace: Workspace)
         accumulators.append(replace(accumulator, value=partial, mask=TRUE))
     offsets = Offsets(segment, segment, ONE, blocks)
     return (
-        replace(rows, stores=[*rows.stores, *stores], row_step=blocks * block_rows),
+        replace(rows, stores=[*rows.stores, *stores], summing_blocks=blocks),
         replace(sums, accumulators=accumulators, entries=blocks, entry=entry, offsets=offsets, length=blocks),
     )
 
@@ -79,7 +79,7 @@ def with_column_sums(kernels: Sequence[Kernel], workspace: Workspace) -> list[Ke
     result = list(kernels)
     for first, second in itertools.combinations(range(len(result)), 2):
         early, late = result[first], result[second]
-        if isinstance(early, Rows) and early.row_step is None and isinstance(late, Segments):
+        if isinstance(early, Rows) and early.summing_blocks is None and isinstance(late, Segments):
             written = _written_by(result[first:second])
             result[first], result[second] = _joined(early, late, written, workspace) or (early, late)
         elif isinstance(early, Segments) and isinstance(late, Map) and (rows := _as_rows(late, early, workspace)):

@@ -77,7 +77,7 @@ class Map(Kernel):
 class Rows(Kernel):
     """Reductions along each row, where later ones and the stores may use earlier ones."""
 
-    row_step: Expr | None = None  # between the rows that one thread takes, if it takes several
+    summing_blocks: Expr | None = None  # if each takes many rows, for stores that sum them
     # Rows along an outer axis: for each value of `row`, so many lie side by side, and `beside` tells them apart.
     inner: Expr = ONE
     beside: Expr = ZERO

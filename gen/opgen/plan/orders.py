@@ -33,9 +33,11 @@ def _repeats_elements(storage: Storage) -> bool:
     return any(stride is ZERO and size is not ONE for size, stride in zip(storage.shape, storage.strides, strict=True))
 
 
-def shared_orders(targets: Sequence[Target], stored: Mapping[Node, Storage], keeps_order: bool) -> dict[Shape, Order]:
-    """By shape, the unusual orders that all arrays agree on. With `keeps_order`, new results follow the others."""
-    votes = [target.storage for target in targets if not (keeps_order and target.storage.buffer.is_result)]
+def shared_orders(
+    targets: Sequence[Target], stored: Mapping[Node, Storage], results_follow: bool
+) -> dict[Shape, Order]:
+    """By shape, the unusual orders that all arrays agree on. With `results_follow`, new results have no say."""
+    votes = [target.storage for target in targets if not (results_follow and target.storage.buffer.is_result)]
     for target in targets:
         nodes = walk(filter(None, (target.node, target.condition)), stop=stored.__contains__)
         votes += [stored[node] for node in nodes if node in stored]

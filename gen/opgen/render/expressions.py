@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from opgen import dtypes
 from opgen.dtypes import INDEX
 from opgen.functions import FUNCTIONS
-from opgen.graph.assumptions import current
 from opgen.graph.expr import Expr, terms
 from opgen.render.symbols import c_type
 
@@ -74,8 +73,6 @@ def _form(expr: Expr, is_eager: bool) -> str:
         return f"bool({row.cuda})"
     if dtype == "bool":
         return _LOGICAL.get(expr.op, row.cuda)
-    if row.cuda_for_halves and (floats := current().declared_floats) and floats.issubset(dtypes.HALVES):
-        return row.cuda_for_halves
     return row.cuda if dtypes.is_float(dtype) else row.cuda_integer or row.cuda
 
 

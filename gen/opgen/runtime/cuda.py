@@ -80,6 +80,11 @@ def device_count() -> int:
     return int(_get("cuDeviceGetCount", c_int).value)
 
 
+def one_entry(source: Source, entry: str) -> Source:
+    """Entry points then compile side by side, and those that are never launched not at all."""
+    return Source(source.text, (*source.macros, ("ONE_ENTRY", 1), (f"ENTRY_{entry}", 1)))
+
+
 class _DeviceFaults(FaultMemory):
     """Never freed: a captured graph may outlive the thread that made it."""
 
@@ -128,8 +133,7 @@ class CudaRuntime(Runtime):
             _call("cuCtxSetCurrent", self.context)
 
     def unit(self, source: Source, entry: str) -> Source:
-        # Entry points then compile side by side, and those that are never launched not at all.
-        return Source(source.text, (*source.macros, ("ONE_ENTRY", 1), (f"ENTRY_{entry}", 1)))
+        return one_entry(source, entry)
 
     def compile(self, source: Source) -> bytes:
         return nvrtc.compile_cubin(source, self.arch)

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 from opgen.graph.assumptions import assuming
 from opgen.graph.evaluate import evaluator
 from opgen.graph.expr import Expr, ceil_div, index
+from opgen.placement import buffer_name
 from opgen.plan.memory import Buffer
-from opgen.program import Program, buffer_name
+from opgen.program import Program
 from opgen.render.symbols import Member
 from opgen.runtime import faults
 from opgen.runtime.base import Runtime
@@ -65,7 +66,7 @@ class Loaded:
         self.written = [result.given for result in results if result.given]
         self.sizes: dict[Expr, int] = {}
         self.allocators = [
-            (library.allocator(like, each.dtype, program.orders.get(each.node.shape, ())), self._sizes(each.node.shape))
+            (library.allocator(like, each.dtype, program.orders.get(each.name, ())), self._sizes(each.node.shape))
             for each in fresh
         ]
         self.scratch_allocator = library.allocator(like, "uint8", ())

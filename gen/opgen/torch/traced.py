@@ -16,14 +16,16 @@ import torch
 from torch import SymInt, Tensor
 from torch.autograd import forward_ad
 
-from opgen.graph.arguments import Layout, Standin, regrouped
+from opgen.graph.arguments import Arguments, Layout, Standin, regrouped
 from opgen.graph.assumptions import peek
 from opgen.graph.trace import Graph
 from opgen.op import Op, op_of
+from opgen.placement import place
 from opgen.program import tracing
 from opgen.runtime import signature
+from opgen.runtime.libraries import make_layout
 from opgen.spec import reader
-from opgen.tasks import Backward, Contiguous, Forward, Higher, read_by_backward, saved_name
+from opgen.tasks import Backward, Forward, Higher, Ordered, Orders, read_by_backward, saved_name
 from opgen.torch.calls import (
     AnyTask,
     Call,
@@ -81,7 +83,7 @@ def _encoded(call: Call) -> Operands:
         return {"float": len(floats) - 1}
 
     values = map_leaves(encode, call.values)
-    text = json.dumps([FORMAT, dataclasses.asdict(call.task), call.names, values])
+    text = json.dumps([FORMAT, dataclasses.asdict(call.task) | {"orders": _eager_orders(call)}, call.names, values])
     return _opaque(call.op.spec.text), _opaque(text), tensors, ints, floats
 
 
@@ -95,11 +97,11 @@ def _task(fields: dict[str, Any]) -> AnyTask:
 
 
 @functools.lru_cache(4096)
-def _parsed(text: str) -> tuple[AnyTask, tuple[str, ...], list[Any]]:
+def _parsed(text: str) -> tuple[AnyTask, tuple[str, ...], list[Any], Orders]:
     version, task, names, values = json.loads(base64.b64decode(text))
     if version > FORMAT:
         raise RuntimeError("this program was exported by a newer opgen; upgrade opgen")
-    return _task(task), tuple(names), values
+    return _task(task), tuple(names), values, tuple((name, tuple(order)) for name, order in task.get("orders", ()))
 
 
 def _decoded(spec: str, text: str, tensors: Sequence[Tensor], ints: Sequence[Any], floats: Sequence[float]) -> Call:
@@ -113,7 +115,7 @@ def _decoded(spec: str, text: str, tensors: Sequence[Tensor], ints: Sequence[Any
         ((key, at),) = value.items()
         return operands[key][at]
 
-    task, names, values = _parsed(text)
+    task, names, values, _ = _parsed(text)
     return Call(_op_of_operand(spec), task, names, map_leaves(decode, values))
 
 
@@ -124,8 +126,7 @@ def _decoded(spec: str, text: str, tensors: Sequence[Tensor], ints: Sequence[Any
 )
 def _run(*operands: Any) -> list[Tensor]:
     call = _decoded(*operands)
-    # A graph has settled its results' strides, though it may be run on other layouts than it was traced with.
-    return list(call.op.routine(Contiguous(call.task), call.names).run(call.values)[0])
+    return list(call.op.routine(Ordered(call.task, _parsed(operands[1])[-1]), call.names).run(call.values)[0])
 
 
 def _example(value: Any) -> Any:
@@ -134,30 +135,59 @@ def _example(value: Any) -> Any:
     return value.node.hint or 2 if isinstance(value, SymInt) else value
 
 
-def _examined(call: Call, question: Callable[[Graph], Any]) -> Any:
-    """Asks something of the call's graph, whose sizes may be symbolic. No kernel is generated."""
+def _checked_example(call: Call, values: Sequence[Any]) -> Arguments:
+    """`values` has layouts in place of the call's tensors."""
     if len(devices := {each.device for each in call.tensors().values()}) > 1:
         raise ValueError(f"{call.op.spec.name}: its tensors are on different devices: {sorted(map(str, devices))}")
-    values = map_leaves(lambda v: Layout(dtype_name(v), tuple(v.shape)) if isinstance(v, Tensor) else v, call.values)
-    names = call.op.names + call.names
-    example = dict(zip(names, map_leaves(_example, values), strict=True))
+    example = dict(zip(call.op.names + call.names, map_leaves(_example, values), strict=True))
     try:
-        checked = signature.check({each.name: each for each in call.op.spec.parameters}, example, []).arguments
+        return signature.check({each.name: each for each in call.op.spec.parameters}, example, []).arguments
     except (TypeError, ValueError) as error:
         raise type(error)(f"{call.op.spec.name}: {error}") from None
+
+
+def _examined(call: Call, question: Callable[[Graph], Any]) -> Any:
+    """Asks something of the call's graph, whose sizes may be symbolic. No kernel is generated."""
+    values = map_leaves(lambda v: Layout(dtype_name(v), tuple(v.shape)) if isinstance(v, Tensor) else v, call.values)
+    checked = _checked_example(call, values)
     choices = {name: checked[name] for name in call.op.spec.choices}
-    with tracing(call.op.spec, dict(zip(names, values, strict=True)) | choices, checked) as graph:
+    with tracing(call.op.spec, dict(zip(call.op.names + call.names, values, strict=True)) | choices, checked) as graph:
         return question(graph)
+
+
+def _eager_orders(call: Call) -> Orders:
+    """The operator carries them, since a graph settles its strides but may then be run on other layouts."""
+
+    def layout(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        shape, strides = ([int(_example(each)) for each in sizes] for sizes in (value.shape, value.stride()))
+        return make_layout(dtype_name(value), shape, strides, 0)
+
+    tensors = call.tensors().values()
+    if any(each.layout is not torch.strided or each.is_nested or each.dtype not in DTYPES.values() for each in tensors):
+        return ()
+    steps = ([step for step in map(_example, each.stride()) if step] for each in tensors)
+    if all(each == sorted(each, reverse=True) for each in steps):
+        return ()
+    with tracing(call.op.spec, _checked_example(call, map_leaves(layout, call.values))) as graph:
+        return tuple(place(graph, call.task.goal(graph), {}).orders.items())
 
 
 @_run.register_fake
 def _(*operands: Any) -> list[Tensor]:
-    call = _decoded(*operands)
+    call, orders, device = _decoded(*operands), dict(_parsed(operands[1])[-1]), operands[2][0].device
 
-    def layouts(graph: Graph) -> list[tuple[list[Any], str]]:
-        return [(list(map(peek, result.node.shape)), result.dtype) for result in call.task.goal(graph).results]
+    def layouts(graph: Graph) -> list[tuple[list[Any], Sequence[int], str]]:
+        return [
+            (list(map(peek, each.node.shape)), orders.get(each.name, range(each.node.ndim)), each.dtype)
+            for each in call.task.goal(graph).results
+        ]
 
-    return [operands[2][0].new_empty(shape, dtype=DTYPES[dtype]) for shape, dtype in _examined(call, layouts)]
+    return [
+        torch.empty_permuted(shape, list(order), dtype=DTYPES[dtype], device=device)
+        for shape, order, dtype in _examined(call, layouts)
+    ]
 
 
 def _setup_context(ctx: Any, inputs: Operands, output: list[Tensor]) -> None:

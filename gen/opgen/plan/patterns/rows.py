@@ -163,11 +163,11 @@ def schedule_rows(kernel: Rows, workspace: Workspace) -> list[Step]:
     plain = vectors.vectorised(kernel, layout.width, workspace.labels)
     chosen, layout = _with_ragged_ends(kernel, plain, layout, workspace) or (plain, layout)
     sizes = {"rows": kernel.rows, "columns": kernel.columns}
-    if kernel.row_step is not None:
-        sizes["row_step"] = kernel.row_step
-    launch = Launch(
-        "rows", ceil_div(sizes.get("row_step", kernel.rows), layout.block_rows), layout.block_rows * layout.lanes
-    )
+    if (blocks := kernel.summing_blocks) is None:
+        blocks = ceil_div(kernel.rows, layout.block_rows)
+    else:
+        sizes["row_step"] = blocks * layout.block_rows
+    launch = Launch("rows", blocks, layout.block_rows * layout.lanes)
     settings = {"VEC": layout.width, "resident": layout.is_resident, "side_by_side": 0, "ragged": chosen is not plain}
     settings["SIDE"] = layout.side
     return [Step("rows", chosen, [launch], sizes, settings, {"LANES": layout.lanes, "ROW_ITEMS": layout.items})]

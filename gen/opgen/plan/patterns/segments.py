@@ -79,8 +79,8 @@ def _is_quick_untiled(layout: Lanes[Segments]) -> bool:
     kernel = layout.kernel
     if kernel.length is None or kernel.columns is ONE:
         return False
-    is_cached = (kernel.length >= FEWEST_NARROWED) & (kernel.entries * kernel.columns < MOST_NARROWED_ELEMENTS + 1)
-    return holds(is_cached) and holds(kernel.length < _narrowed(layout).groups * ENTRIES_PER_GROUP + 1)
+    is_small = (kernel.length >= FEWEST_NARROWED) & (kernel.entries * kernel.columns < MOST_NARROWED_ELEMENTS + 1)
+    return holds(is_small) and holds(kernel.length < _narrowed(layout).groups * ENTRIES_PER_GROUP + 1)
 
 
 def _is_tiled(layout: Lanes[Segments], tile: Expr, run: int) -> bool:

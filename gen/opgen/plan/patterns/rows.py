@@ -20,6 +20,8 @@ MOST_INTERLEAVED_THREADS = 512
 RESIDENT_ELEMENTS = 32
 # More loads than this, each narrower than it could be, take longer than reading the row again from the cache.
 MOST_NARROW_ITEMS = 12
+# Where rows start inside sectors, each access wastes one, so it should be long.
+UNALIGNED_LANES = 16
 
 
 class _Layout(NamedTuple):
@@ -67,8 +69,8 @@ def _fewest_lanes(kernel: Rows, width: int) -> int:
     count, row_bytes = kernel.columns // width, kernel.columns * vectors.element_bytes(kernel)
     if holds(row_bytes < SECTOR_BYTES + 1):
         return 1
-    if width > 1 and not divides(SECTOR_BYTES, row_bytes) and holds(count >= 17):
-        return 16
+    if width > 1 and not divides(SECTOR_BYTES, row_bytes) and holds(count >= UNALIGNED_LANES + 1):
+        return UNALIGNED_LANES
     return smallest([1, 2, 4], lambda lanes: count < lanes + 1)
 
 

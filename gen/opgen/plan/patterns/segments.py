@@ -24,6 +24,7 @@ ENTRIES_PER_GROUP = 32
 MOST_TILES = 4096
 # So many lanes read neighbouring narrow entries in whole sectors.
 SECTOR_LANES = 8
+# Sums down the columns of this length and size take one launch of narrow groups.
 FEWEST_NARROWED, MOST_NARROWED_ELEMENTS = 128, 2**21
 MOST_MERGING_BLOCKS = 512
 

@@ -7,7 +7,7 @@ from opgen import dtypes
 from opgen.graph import expr
 from opgen.graph.assumptions import divides, holds
 from opgen.graph.dag import walk
-from opgen.graph.expr import ONE, Expr, variable
+from opgen.graph.expr import ONE, ZERO, Expr, variable
 from opgen.graph.node import Node
 from opgen.plan import rescaling
 from opgen.plan.kernels import Accumulator, Store
@@ -54,6 +54,23 @@ class Frame:
 
     def copy(self) -> "Frame":
         return replace(self, accumulators=dict(self.accumulators), stores=list(self.stores), shifts=dict(self.shifts))
+
+    def fits(self, pending: Expr) -> bool:
+        """Whether the reduction is over this frame's groups, and is read at the frame's own position."""
+        node = pending.attr
+        if self.anchor is None or node.op != self.anchor.op:
+            return False
+        if self.is_along_rows:
+            return node.args[0].shape == self.anchor.args[0].shape and pending.args[:2] == (self.row, self.beside)
+        if grouping(node) != grouping(self.anchor):
+            return False
+        column = ZERO if node.shape[1] is ONE else self.column
+        return pending.args[:2] == (self.row, column) and node.shape[1] in (ONE, self.columns)
+
+    def is_fused(self, pending: Expr) -> bool:
+        if pending.attr in self.finishing:
+            return pending.args[0] is self.row
+        return pending.attr in self.accumulators and self.fits(pending)
 
     def position(self, node: Node) -> tuple[Expr, ...]:
         return self.row, self.column if self.accumulators[node].per_column else self.beside

@@ -13,11 +13,12 @@ from opgen.dtypes import INDEX
 from opgen.graph import expr
 from opgen.graph.assumptions import holds
 from opgen.graph.dag import walk
-from opgen.graph.expr import ONE, ZERO, Expr, all_of, conjuncts, variable
+from opgen.graph.expr import ONE, ZERO, Expr, conjuncts, variable
 from opgen.graph.node import REDUCING, Node
 from opgen.graph.reductions import counter_dtype
 from opgen.graph.views import permuted
 from opgen.plan import rescaling
+from opgen.plan.builder import KernelBuilder
 from opgen.plan.frames import (
     ACCUMULATOR_BYTES,
     LONGEST_WHOLE_ROW,
@@ -34,9 +35,9 @@ from opgen.plan.frames import (
     pending_in,
     row_width,
 )
-from opgen.plan.kernels import Accumulator, Kernel, Map, Rows, Runs, Segments, Sort, Store, Test
+from opgen.plan.kernels import Accumulator, Kernel, Store, Test
 from opgen.plan.lower import Lowering, reshaped
-from opgen.plan.memory import Buffer, Offsets, Storage, contiguous
+from opgen.plan.memory import Buffer, Storage, contiguous
 
 
 @dataclass(frozen=True)
@@ -59,19 +60,10 @@ def _without_needless_poison(value: Expr) -> Expr:
     return value
 
 
-def _batches(indices: Sequence[Expr], dims: Sequence[Expr], entry: Expr, entries: Expr) -> Expr:
-    """Where a scatter's leading indices just count along with its entries: how far they count."""
-    for leading in reversed(range(1, len(dims))):
-        batches = expr.product(dims[:leading])
-        batch = expr.ravel([expr.cast(each, INDEX) for each in indices[:leading]], dims[:leading])
-        if entries // batches * batches is entries and batch is entry // (entries // batches):
-            return batches
-    return ONE
-
-
 class Fusion:
     def __init__(self, lower: Lowering) -> None:
         self.lower = lower
+        self.builder = KernelBuilder(lower, self._resolved)
         self.kernels: list[Kernel] = []
         self.scratch: dict[Buffer, Expr] = {}  # sizes in bytes
         self.in_scratch: dict[Node, Storage] = {}
@@ -114,7 +106,7 @@ class Fusion:
         frame = Frame(anchor, anchor.shape[0], anchor.shape[1], is_lazy=True)
         if not all(self._add(frame, target) for target in targets):
             return None
-        if not all(self._is_fused(frame, each) for each in pending_in(final_formulas_of(frame))):
+        if not all(frame.is_fused(each) for each in pending_in(final_formulas_of(frame))):
             return None
         return None if needs_whole_rows(frame) and row_width(frame) is None else frame
 
@@ -184,14 +176,12 @@ class Fusion:
             return None
         if frame.anchor is None:
             return trial
-        shares_work = any(self._is_fused(trial, each) for each in pending_in([trial.stores[-1].value]))
+        shares_work = any(trial.is_fused(each) for each in pending_in([trial.stores[-1].value]))
         if not shares_work and not frame.is_along_rows:
             return None
         # It must not wait, by way of another kernel, for something that this one computes.
         earlier = {each.attr for each in pending_in(formulas_of(frame))}
-        others = [
-            e.attr for e in pending_in(formulas_of(trial)) if not self._is_fused(trial, e) and e.attr not in earlier
-        ]
+        others = [e.attr for e in pending_in(formulas_of(trial)) if not trial.is_fused(e) and e.attr not in earlier]
         needed = walk(others, stop=lambda node: node in self.providers or node in self.lower.stored)
         if any(node in trial.accumulators for node in needed) or (not shares_work and any(map(self._is_open, others))):
             return None
@@ -225,22 +215,6 @@ class Fusion:
         self._take_in(frame, [value, store.condition])
         return True
 
-    def _fits(self, frame: Frame, pending: Expr) -> bool:
-        node = pending.attr
-        if frame.anchor is None or node.op != frame.anchor.op:
-            return False
-        if frame.is_along_rows:
-            return node.args[0].shape == frame.anchor.args[0].shape and pending.args[:2] == (frame.row, frame.beside)
-        if grouping(node) != grouping(frame.anchor):
-            return False
-        column = ZERO if node.shape[1] is ONE else frame.column
-        return pending.args[:2] == (frame.row, column) and node.shape[1] in (ONE, frame.columns)
-
-    def _is_fused(self, frame: Frame, pending: Expr) -> bool:
-        if pending.attr in frame.finishing:
-            return pending.args[0] is frame.row
-        return pending.attr in frame.accumulators and self._fits(frame, pending)
-
     def _take_in(self, frame: Frame, formulas: list[Expr]) -> None:
         """Gives the frame an accumulator for each reduction in `formulas` that fits it."""
         for pending in pending_in(formulas):
@@ -248,7 +222,7 @@ class Fusion:
             is_along_row = node.op == "reduce" and node.args[0].shape == (frame.rows, frame.columns, ONE)
             if frame.is_lazy and is_along_row and node not in frame.finishing:
                 frame.finishing[node] = self._along_row(frame, node)
-            if node in frame.accumulators or not self._is_open(node) or not self._fits(frame, pending):
+            if node in frame.accumulators or not self._is_open(node) or not frame.fits(pending):
                 continue
             if frame.is_along_rows:
                 accumulator = self._along_row(frame, node)
@@ -279,7 +253,7 @@ class Fusion:
             for each in pending_in(formulas)
             if each.attr.op == "segment_ids" and each.attr.args[0] is offsets and each.args[0] is entry is not ZERO
         ]
-        return self._replaced(formulas, dict.fromkeys(own, frame.row))
+        return self.lower.replaced(formulas, dict.fromkeys(own, frame.row))
 
     def _following(self, frame: Frame, accumulator: Accumulator, along: Expr) -> Accumulator:
         """`accumulator`, made relative to a running maximum if it is such a sum."""
@@ -291,7 +265,7 @@ class Fusion:
         trial = frame.copy()
         self._take_in(trial, [shift])
         needed = pending_in([shift])
-        fused = [trial.accumulators[each.attr] for each in needed if self._is_fused(trial, each)]
+        fused = [trial.accumulators[each.attr] for each in needed if trial.is_fused(each)]
         maxima = [
             each.node
             for each in fused
@@ -304,101 +278,18 @@ class Fusion:
         ):
             return accumulator
         relative = rescaling.relative_to(exponential, rescaling.reference(maxima[0], trial.position(maxima[0])))
-        (value,) = self._replaced([value], {exponential: relative})
-        if any(self._fits(trial, each) for each in pending_in([value, accumulator.mask])):
+        (value,) = self.lower.replaced([value], {exponential: relative})
+        if any(trial.fits(each) for each in pending_in([value, accumulator.mask])):
             return accumulator
         frame.accumulators |= trial.accumulators
         frame.shifts |= trial.shifts | {node: shift}
         return replace(accumulator, value=value, follows=maxima[0])
 
     def _emit(self, frame: Frame) -> None:
-        anchor = frame.anchor
-        totals = {
-            each: frame.total(each.attr) for each in pending_in(formulas_of(frame)) if self._is_fused(frame, each)
-        }
-        kernel = (Map if anchor is None else Rows if frame.is_along_rows else Kernel)(
-            rows=frame.rows,
-            columns=frame.columns,
-            row=frame.row,
-            column=frame.column,
-            accumulators=list(frame.accumulators.values()),
-            finishing=list(frame.finishing.values()),
-            stores=frame.stores,
-        )
-        if isinstance(kernel, Rows):
-            kernel = replace(kernel, inner=frame.inner, beside=frame.beside)
-        if anchor is None or frame.is_along_rows:
-            kernel = kernel.rewritten(lambda formulas: self._replaced(formulas, totals))
-        else:
-            # Here a total exists only once its group is complete: the stores see it, the entries do not.
-            final = replace(kernel, accumulators=[]).rewritten(lambda formulas: self._replaced(formulas, totals))
-            kernel = replace(final, accumulators=kernel.accumulators)
-            starts = offsets_of(frame)
-            sorts = anchor.op == "scatter" and starts is None
-            kernel = self._runs(kernel, anchor) if sorts else self._segments(kernel, anchor, starts)
-        searches_once = anchor is None and all(
-            each.attr.size is frame.columns for each in pending_in(kernel.formulas()) if each.attr.op == "segment_ids"
-        )
-        kernel = kernel.rewritten(lambda formulas: self._resolved(formulas, searches_once))
-        if frame.is_lazy and isinstance(kernel, Runs):
-            kernel = replace(kernel, is_lazy=True, row_width=row_width(frame) if needs_whole_rows(frame) else None)
+        kernel = self.builder.kernel(frame)
         self.kernels.append(kernel)
         for node in () if frame.is_lazy else frame.accumulators:
             self.providers.setdefault(node, (kernel, frame))
-
-    def _segments(self, kernel: Kernel, anchor: Node, starts: Node | None) -> Segments:
-        length = anchor.args[0].shape[-2]
-        within = variable("entry", length)
-        if starts:
-            offsets = self._offsets(starts, length)
-            return Segments(**vars(kernel), entries=length, entry=within, offsets=offsets, length=None)
-        entries = kernel.rows * length
-        entry, segment = variable("entry", entries), variable("segment", kernel.rows)
-        kernel = kernel.rewritten(lambda formulas: self._replaced(formulas, {within: entry - kernel.row * length}))
-        offsets = Offsets(segment, segment * length, kernel.rows, entries)
-        return Segments(**vars(kernel), entries=entries, entry=entry, offsets=offsets, length=length)
-
-    def _runs(self, kernel: Kernel, anchor: Node) -> Runs:
-        entries, dims = anchor.args[0].shape[0], anchor.attr.dims
-        entry = variable("entry", entries)
-        # What drops an entry from every accumulator drops it from the sort.
-        first, *others = (conjuncts(each.mask) for each in kernel.accumulators)
-        shared = [part for part in first if kernel.column not in part.variables and all(part in o for o in others)]
-        kernel.accumulators = [
-            replace(each, mask=all_of(part for part in conjuncts(each.mask) if part not in shared))
-            for each in kernel.accumulators
-        ]
-        indices = [self.lower(each, (entry,)) for each in anchor.args[3:]]
-        kept = shared + [self.lower(each.node.args[2], (entry,)) for each in kernel.accumulators]
-        if len({each.node.args[2] for each in kernel.accumulators}) > 1 or anchor.args[2].op != "check":
-            for each, size in zip(indices, dims, strict=True):
-                kept += [expr.apply("greater_equal", each, expr.const(0, "int64"))]
-                kept += [expr.apply("less", each, expr.cast(size, "int64"))]
-        row = expr.ravel([expr.cast(each, INDEX) for each in indices], dims)
-        key = expr.apply("where", all_of(kept), row, kernel.rows)
-
-        # Where the formulas need only an entry's segment, the sort carries that in place of the entry.
-        payload, carried = entry, entry
-        for each in pending_in(kernel.formulas()):
-            if each.attr.op == "segment_ids" and each.args[0] is entry is not ZERO and payload is entry:
-                segment = Expr.make("var", (), INDEX, ("segment", each.attr.args[0].size))
-                twins = {
-                    e: segment for e in pending_in(kernel.formulas()) if e.attr is each.attr and e.args[0] is entry
-                }
-                trial = kernel.rewritten(lambda formulas, twins=twins: self._replaced(formulas, twins))  # type: ignore[misc]
-                if all(entry not in formula.variables for formula in trial.formulas()):
-                    kernel, payload, carried = trial, each, segment
-        sort = Sort(entries, kernel.rows, entry, *self._resolved([key, payload], True))
-        batches = _batches(indices, dims, entry, entries)
-        return Runs(**vars(kernel), entries=entries, entry=carried, sort=sort, batches=batches)
-
-    def _offsets(self, offsets: Node, entries: Expr) -> Offsets:
-        segment = variable("segment", offsets.size)
-        (start,) = self._resolved([self.lower(offsets, (segment,))], False)
-        return Offsets(segment, start, offsets.size, entries)
-
-    def _replaced(self, formulas: Sequence[Expr], changes: dict[Expr, Expr]) -> list[Expr]:
-        return expr.rewrite(formulas, changes, self.lower.labels)
 
     def _resolved(self, formulas: Sequence[Expr], searches_inline: bool) -> list[Expr]:
         """`formulas` with everything pending in them computed by earlier kernels, and loaded."""
@@ -411,7 +302,7 @@ class Fusion:
             node, (*position, guard) = value.attr, value.args
             if node in self.in_scratch and (node.op in REDUCING or not searches_inline):
                 return expr.cast(self.in_scratch[node].load(position, guard), value.dtype)
-            return Expr.make("search", position, INDEX, self._offsets(node.args[0], node.size))
+            return Expr.make("search", position, INDEX, self.builder.offsets(node.args[0], node.size))
 
         return expr.rewrite(formulas, {}, self.lower.labels, loaded)
 

@@ -3,7 +3,7 @@
 Views and lookups dissolve into addresses here, which is why they never need a kernel.
 """
 
-from collections.abc import Container, Generator, Mapping
+from collections.abc import Container, Generator, Mapping, Sequence
 
 from opgen import limits
 from opgen.dtypes import INDEX
@@ -57,6 +57,10 @@ class Lowering:
 
     def flat(self, node: Node, at: Expr) -> Expr:
         return self(node, expr.unravel(at, node.shape))
+
+    def replaced(self, formulas: Sequence[Expr], changes: dict[Expr, Expr]) -> list[Expr]:
+        """Labels follow their values."""
+        return expr.rewrite(formulas, changes, self.labels)
 
     def _lower(self, node: Node, position: Position, guard: Expr) -> Lowered:
         op, args = node.op, node.args

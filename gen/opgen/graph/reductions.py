@@ -3,6 +3,7 @@
 The three differ only in how they group elements, so one function gives the modes their meaning.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -47,6 +48,14 @@ def sibling(node: Node, values: Node, mode: str) -> Node:
     """Another reduction over the groups of `node`."""
     attr = node.attr._replace(mode=mode) if node.op == "scatter" else mode
     return primitive(node.op, (values, *node.args[1:]), node.shape, attr)
+
+
+def reduced_axes(shape: Shape, node: Node) -> range | None:
+    """Which axes of `shape` became the middle one of what `node` reduces."""
+    outer, length, _ = node.args[0].shape
+    spans = itertools.starmap(range, itertools.combinations(range(len(shape) + 1), 2))
+    sizes = ((span, expr.product(shape[: span.start]), expr.product(shape[span.start : span.stop])) for span in spans)
+    return next((span for span, *own in sizes if own == [outer, length]), None)
 
 
 def _reduce(values: Node, mask: Node, mode: str, grouping: Grouping, count: Callable[[], Node]) -> Node:

@@ -7,12 +7,12 @@ import itertools
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 
-from opgen.graph import expr, views
+from opgen.graph import views
 from opgen.graph.assumptions import holds
 from opgen.graph.dag import walk
 from opgen.graph.expr import ONE, ZERO, Expr
 from opgen.graph.node import REDUCING, Node, Shape
-from opgen.graph.reductions import along_axes
+from opgen.graph.reductions import along_axes, reduced_axes
 from opgen.graph.views import Order, permuted
 from opgen.plan.fusion import Target
 from opgen.plan.memory import Storage, contiguous
@@ -50,19 +50,11 @@ def shared_orders(
     return {shape: order for shape, (order, *others) in found.items() if order and not others}
 
 
-def _reduced_axes(shape: Shape, node: Node) -> range | None:
-    """Which axes of `shape` became the middle one of what `node` reduces."""
-    outer, length, _ = node.args[0].shape
-    spans = itertools.starmap(range, itertools.combinations(range(len(shape) + 1), 2))
-    sizes = ((span, expr.product(shape[: span.start]), expr.product(shape[span.start : span.stop])) for span in spans)
-    return next((span for span, *own in sizes if own == [outer, length]), None)
-
-
 def _turned(node: Node, orders: Mapping[Shape, Order]) -> Node:
     """A reduction as one over its operand's axes in their order."""
     values = node.args[0].args[0] if node.args[0].op == "reshape" else node.args[0]
     source, moves = (values.args[0], values.attr) if values.op == "transpose" else (values, range(values.ndim))
-    axes = _reduced_axes(values.shape, node)
+    axes = reduced_axes(values.shape, node)
     # Positions count along the axes as they were.
     if source.shape not in orders or axes is None or (node.mode.startswith("arg") and len(axes) > 1):
         return node

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 
 from opgen import dtypes
 from opgen.functions import FUNCTIONS
-from opgen.graph import expr
 from opgen.graph.dag import walk
 from opgen.graph.expr import Expr
 from opgen.graph.node import Node
+from opgen.graph.reductions import reduced_axes
 from opgen.render.expressions import operand
 
 _LONGEST_INLINE = 60
@@ -32,16 +32,12 @@ def _function(name: str, operands: list[str]) -> str:
     return f" {operator} ".join(map(operand, operands)) if len(operands) == 2 else operator + operand(operands[0])
 
 
-def _reduced_axes(node: Node) -> str:
+def _axis_argument(node: Node) -> str:
     values = node.args[0]
     source = values.args[0] if values.op == "reshape" else values
     order = source.attr if source.op == "transpose" else range(source.ndim)
-    spans = ((a, b) for a in range(source.ndim) for b in range(a + 1, source.ndim + 1))
-    for start, stop in spans:
-        if (expr.product(source.shape[:start]), expr.product(source.shape[start:stop])) == values.shape[:2]:
-            axes = tuple(order[start:stop])
-            return f", axis={axes if len(axes) > 1 else axes[0]}"
-    return ""
+    axes = tuple(order[axis] for axis in reduced_axes(source.shape, node) or ())
+    return f", axis={axes if len(axes) > 1 else axes[0]}" if axes else ""
 
 
 class Printer:
@@ -87,7 +83,7 @@ class Printer:
         if op in ("reduce", "segment", "scatter"):
             mask = "" if node.args[1].constant is True else f", where={args[1]}"
             if op == "reduce":
-                return f"{node.mode}({args[0]}{_reduced_axes(node)}{mask})"
+                return f"{node.mode}({args[0]}{_axis_argument(node)}{mask})"
             groups = args[2] if op == "segment" else f"{', '.join(args[3:])}, {self.scalar(node.shape[0])}"
             return f"{op}_reduce({args[0]}, {groups}, {node.mode!r}{mask})"
         match op:

@@ -38,6 +38,10 @@ def test_any_kind_of_number_is_a_float_scalar(on, alpha):
     assert_equal(on(hard_sigmoid, f32([0.125, -0.125]), alpha), [0.875, 0.125])
 
 
+def test_a_numpy_string_is_a_choice(on):
+    assert_equal(on(eltwise, [f32([2, 3]), f32([4, 5])], mode=np.str_("prod")), [8, 15])
+
+
 @pytest.mark.parametrize("mode", FOLDS)
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_eltwise_matches_numpy(on, dtype, mode):

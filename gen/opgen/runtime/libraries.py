@@ -183,7 +183,8 @@ def library_of(kind: type) -> Library | None:
     if kind not in _by_type:
         names = (f"{base.__module__.partition('.')[0]}.{base.__name__}" for base in kind.__mro__)
         found = next((_BY_CLASS[name] for name in names if name in _BY_CLASS), None)
-        if found is None and hasattr(kind, "__dlpack__"):
+        # NumPy's scalars have `__dlpack__` too, but stand for numbers and choices.
+        if found is None and hasattr(kind, "__dlpack__") and not issubclass(kind, np.generic):
             found = "opgen.runtime.dlpack", "DLPack"
         _by_type[kind] = found and _imported(*found)
     return _by_type[kind]

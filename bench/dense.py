@@ -19,7 +19,7 @@ from races import Case, Problem, case
 
 ELEMENTS = 2**27
 WIDTHS = [2, 3, 8, 64, 100, 768, 1000, 4096, 50257, 128256, 10**6]
-Maker = Callable[[int, int, str, str], Problem]  # takes rows, width, dtype and layout
+type Maker = Callable[[int, int, str, str], Problem]  # takes rows, width, dtype and layout
 
 
 @functools.cache

@@ -13,7 +13,7 @@ import opgen
 from inputs import ON_GPU
 from opgen.op import op_of
 
-Call = Callable[[], Any]
+type Call = Callable[[], Any]
 OURS, OURS_ON_CUPY = "opgen", "opgen on CuPy"
 TOLERANCES = {torch.bfloat16: 1e-2, torch.float16: 2e-3}
 

@@ -45,7 +45,7 @@ SUITES = {
     "training": training.fixed,
 }
 WIPING_SECONDS = 0.3
-Earlier = dict[tuple[str, str, str], Result]
+type Earlier = dict[tuple[str, str, str], Result]
 
 
 def timed(case: Case, race: Race, earlier: Earlier, peer_times: dict[Call, float], seconds: float) -> Result:

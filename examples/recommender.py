@@ -17,7 +17,7 @@ TABLES, ROWS, WIDTH, BATCH, BAG, STEPS = (
 DENSE_FEATURES = 13
 TABLE_RATE, TABLE_EPS = 0.02, 1e-7
 
-Bags = list[tuple[Tensor, Tensor]]
+type Bags = list[tuple[Tensor, Tensor]]
 
 
 class Recommender(nn.Module):

@@ -79,7 +79,8 @@ PIECES = [
     *"()[]{},:.*-+/%<>=!~&|@#'\"\\\t\n\0é",
     *["...", "None", "-1", "0", "1e999", "2**63", "9" * 30, "x", "T", "N", "D", " if ", " else ", " not ", " in "],
     *["lambda:", "[0]", "[::0]", "[None]", ".T", ".shape", ".astype(", "list[", "rows[", "index", "float", "sum("],
-    *["*", "**", "axis=", "where=", "f'{x}'", "b''", "1j", "(yield)", ":=", "True", "'sum'", "[]", "()", "int64"],
+    *["*", "**", "axis=", "where=", "f'{x}'", "t'{x}'", "b''", "1j", "(yield)", ":=", "True", "'sum'", "[]"],
+    *["()", "int64"],
 ]
 
 
@@ -113,7 +114,10 @@ def test_a_garbled_spec_works_or_gets_a_located_message(path):
 
 @pytest.mark.parametrize(
     "formula",
-    ["__import__('os').getcwd()", "open('op.yaml')", "x.__class__", "[a for a in x]", "(lambda: x)()", "f'{x}'"],
+    [
+        *["__import__('os').getcwd()", "open('op.yaml')", "x.__class__", "(lambda: x)()"],
+        *["[a for a in x]", "[*a for a in x]", "f'{x}'", "t'{x}'"],
+    ],
 )
 def test_a_formula_cannot_run_python(formula):
     with pytest.raises(SpecError, match=r"op.yaml:7:"):

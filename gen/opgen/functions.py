@@ -14,7 +14,7 @@ import numpy as np
 #   compare  the common type; the result is bool
 #   test     the working float; the result is bool
 #   select   a bool, then the common type of the rest
-Typing = Literal["number", "real", "bits", "compare", "test", "select"]
+type Typing = Literal["number", "real", "bits", "compare", "test", "select"]
 
 
 @dataclass(frozen=True)

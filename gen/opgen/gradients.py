@@ -18,7 +18,7 @@ from opgen.tasks import SCALE, Backward, into_name
 if TYPE_CHECKING:
     from opgen.op import Op
 
-Names = str | Iterable[str]
+type Names = str | Iterable[str]
 _REQUIRED = object()
 
 

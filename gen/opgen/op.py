@@ -6,7 +6,7 @@ import sys
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from opgen import dtypes
 from opgen.errors import did_you_mean
@@ -21,7 +21,6 @@ from opgen.spec.model import Spec
 from opgen.tasks import Forward, Task, out_name, saved_name
 
 _modules = sys.modules
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 @dataclass(slots=True)
@@ -74,7 +73,7 @@ class Op:
     def _new_routine(self, task: Task, more_names: tuple[str, ...]) -> Routine:
         return Routine(self.spec, task, self.names + more_names)
 
-    def attach(self, shim: F) -> F:
+    def attach[F: Callable[..., Any]](self, shim: F) -> F:
         """Ties a shim to this op, and borrows its signature to put arguments in order."""
         self.bind = types.FunctionType(shim.__code__, {"_call": lambda *values: values}, None, shim.__defaults__)
         self.bind.__kwdefaults__ = shim.__kwdefaults__

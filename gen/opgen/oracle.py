@@ -19,7 +19,7 @@ from opgen.graph.expr import Expr
 from opgen.graph.node import Node, shown
 from opgen.graph.reductions import identity
 
-Array = NDArray[Any]
+type Array = NDArray[Any]
 
 # Units in the last place that one function may lose, and that a sum may lose of its terms' magnitudes.
 FUNCTION_ULPS = 4
@@ -110,7 +110,7 @@ def _scalar(expr: Expr) -> Estimate:
 def _distance(a: Array, b: Array) -> Array:
     a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
     same = (a == b) | (np.isnan(a) & np.isnan(b))
-    return np.where(same, 0, np.nan_to_num(np.abs(a - b), nan=np.inf, posinf=np.inf))
+    return np.asarray(np.where(same, 0, np.nan_to_num(np.abs(a - b), nan=np.inf, posinf=np.inf)))
 
 
 def _propagated(function: Callable[..., Array], args: Sequence[Estimate]) -> Estimate:
@@ -210,7 +210,7 @@ def _grouped(node: Node, values: Estimate, mask: Estimate, groups: Array, in_dou
     rows, columns = shown(node.shape)
     x, x_error, kept, kept_error = (each.reshape(-1, columns) for each in (*values, *mask))
     grouped = ((groups >= 0) & (groups < rows))[:, None]
-    cells = groups[:, None] * columns + np.arange(columns)
+    cells: Array = groups[:, None] * columns + np.arange(columns)
     positions = np.broadcast_to((np.arange(len(x)) % values.value.shape[-2])[:, None], x.shape)
     doubtful = cells[grouped & (kept_error > 0)]
     cells, x, x_error, positions = (each[kept & grouped] for each in (cells, x, x_error, positions))

@@ -18,7 +18,7 @@ from opgen.graph.trace import Graph, shape_of
 SCALE = "gradient:scale"
 LONGEST_REDONE_ROW = 8
 
-Orders = tuple[tuple[str, views.Order], ...]  # by result, where it is not the usual one
+type Orders = tuple[tuple[str, views.Order], ...]  # by result, where it is not the usual one
 
 
 def out_name(name: str) -> str:

@@ -31,7 +31,7 @@ class Source(NamedTuple):
 
 
 # By parameter name: a Layout, a number, a choice, None, or a list of Layouts or numbers.
-Arguments = Mapping[str, Any]
+type Arguments = Mapping[str, Any]
 
 
 def members(name: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self
 from weakref import WeakValueDictionary
 
 
@@ -34,10 +34,7 @@ class Interned:
         return f"<{self.op} {self.digest:08x}>"
 
 
-N = TypeVar("N", bound=Interned)
-
-
-def walk(roots: Iterable[N], stop: Callable[[N], bool] = lambda node: False) -> list[N]:
+def walk[N: Interned](roots: Iterable[N], stop: Callable[[N], bool] = lambda node: False) -> list[N]:
     """Every node under `roots` once, operands first. Nodes that `stop` picks are not entered."""
     order: list[N] = []
     seen: set[N] = set()

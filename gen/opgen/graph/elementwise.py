@@ -13,7 +13,7 @@ from opgen.graph.expr import Expr, Number
 from opgen.graph.node import Node, fill
 
 # Numbers and host expressions are weak, as Python's numbers are in NumPy: they adopt an array's type.
-Operand = Node | Expr | Number
+type Operand = Node | Expr | Number
 
 _LOGICAL = {"add": "bitwise_or", "multiply": "bitwise_and", "maximum": "bitwise_or", "minimum": "bitwise_and"}
 

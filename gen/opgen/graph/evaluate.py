@@ -10,7 +10,7 @@ from opgen.graph.dag import walk
 from opgen.graph.expr import Expr, numpy_value
 
 # Takes a call's leaves by name.
-Evaluator = Callable[[Mapping[str, Any]], list[Any]]
+type Evaluator = Callable[[Mapping[str, Any]], list[Any]]
 
 # Python's own operators are far quicker than NumPy's, and also work on a framework's symbolic sizes.
 _PYTHON = {

@@ -14,9 +14,9 @@ from opgen.dtypes import INDEX
 from opgen.functions import FUNCTIONS
 from opgen.graph.dag import Interned, walk
 
-Number = int | float | bool
-Monomial = tuple["Expr", ...]
-Terms = dict[Monomial, int]
+type Number = int | float | bool
+type Monomial = tuple[Expr, ...]
+type Terms = dict[Monomial, int]
 
 # Besides the names in FUNCTIONS, an op is one of:
 #   const, cast

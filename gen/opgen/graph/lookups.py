@@ -16,7 +16,7 @@ from opgen.graph.node import ALWAYS, Check, Node, Stride, full, iota, shown
 # Stays out of range whatever size a formula adds to it.
 _NOT_AN_INDEX = 2**62
 
-Subscript = Node | Expr | slice | EllipsisType | None
+type Subscript = Node | Expr | slice | EllipsisType | None
 
 
 def zero_based(given: Node) -> Node:

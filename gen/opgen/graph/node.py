@@ -30,7 +30,7 @@ from opgen.graph.assumptions import peek
 from opgen.graph.dag import Interned
 from opgen.graph.expr import ZERO, Expr
 
-Shape = tuple[Expr, ...]
+type Shape = tuple[Expr, ...]
 REDUCING = ("reduce", "segment", "scatter")
 
 

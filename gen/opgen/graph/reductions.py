@@ -20,7 +20,7 @@ from opgen.graph.node import ALWAYS, Node, Scatter, Shape, full, shown
 MODES = ("sum", "mean", "max", "min", "prod", "any", "all", "argmax", "argmin")
 
 # Reduces values under a mask by "sum", "prod", "max", "min", "argmax" or "argmin".
-Grouping = Callable[[Node, Node, str], Node]
+type Grouping = Callable[[Node, Node, str], Node]
 
 
 def identity(mode: str, dtype: str) -> Any:

@@ -1,15 +1,13 @@
 """Shape changes. All of them become index arithmetic, never a copy."""
 
 from collections.abc import Sequence
-from typing import TypeVar
 
 from opgen.graph import expr
 from opgen.graph.assumptions import equal, holds, settled
 from opgen.graph.expr import ONE, ZERO, Expr
 from opgen.graph.node import Node, Shape, Stride, fill, shown
 
-T = TypeVar("T")
-Order = tuple[int, ...]  # of an array's axes in memory, from the outermost in; empty for the usual one
+type Order = tuple[int, ...]  # of an array's axes in memory, from the outermost in; empty for the usual one
 
 
 def _view(op: str, x: Node, shape: Shape, attr: object = None) -> Node:
@@ -69,7 +67,7 @@ def checked_reshape(x: Node, sizes: Sequence[Expr]) -> Node:
     return reshape(x, tuple(shape))
 
 
-def permuted(by_axis: Sequence[T], order: Sequence[int]) -> tuple[T, ...]:
+def permuted[T](by_axis: Sequence[T], order: Sequence[int]) -> tuple[T, ...]:
     return tuple(by_axis[axis] for axis in order or range(len(by_axis)))
 
 

@@ -8,7 +8,7 @@ from opgen.plan.kernels import Kernel, Map, Rows, Runs
 from opgen.plan.memory import on_device
 
 # For each output leaf, the input leaves that overlap it, and whether element for element.
-Overlaps = Mapping[str, Mapping[str, bool]]
+type Overlaps = Mapping[str, Mapping[str, bool]]
 
 
 def is_safe(kernels: Sequence[Kernel], overlaps: Overlaps) -> bool:

@@ -16,11 +16,11 @@ from opgen.plan.memory import Storage
 
 MOST_INTERLEAVED = 4
 
-Position = tuple[Expr, ...]
+type Position = tuple[Expr, ...]
 # The guard is false where the element is not wanted, and its position may then be out of range.
-Query = tuple[Node, Position, Expr]
+type Query = tuple[Node, Position, Expr]
 # Generators in place of recursion: a fold over a long list is deeper than Python's stack.
-Lowered = Generator[Query, Expr, Expr]
+type Lowered = Generator[Query, Expr, Expr]
 
 
 class Lowering:

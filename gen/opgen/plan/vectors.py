@@ -1,7 +1,6 @@
 """Gives each thread several neighbouring columns, so that memory moves in wide accesses."""
 
 from dataclasses import replace
-from typing import TypeVar
 
 from opgen import dtypes
 from opgen.graph import expr
@@ -12,8 +11,6 @@ from opgen.plan.memory import on_device
 from opgen.plan.packs import ACCESS_BYTES, LANE, Packer, is_settled_by_lane
 
 FEWEST_LANES_ACROSS = 32
-
-K = TypeVar("K", bound=Kernel)
 
 
 def _types(kernel: Kernel, only_along_rows: bool = False) -> list[str]:
@@ -63,7 +60,7 @@ def items_in_flight(kernel: Kernel, width: int) -> int:
     return 4 if width * element_bytes(kernel) > 8 else 8
 
 
-def vectorised(kernel: K, width: int, labels: dict[Expr, str]) -> K:
+def vectorised[K: Kernel](kernel: K, width: int, labels: dict[Expr, str]) -> K:
     """`kernel` with `column` a multiple of `width`, and `column + LANE` in its former place."""
     if width == 1:
         return kernel

@@ -10,7 +10,7 @@ from typing import Any
 from opgen.render.cuda import Source
 
 # Takes a number of blocks, the packed arguments and a stream.
-Launcher = Callable[[int, bytes, int], None]
+type Launcher = Callable[[int, bytes, int], None]
 
 FAULT_FIELDS = 7
 

@@ -9,7 +9,7 @@ import numpy as np
 from opgen.graph.arguments import Layout
 from opgen.runtime.libraries import library_of
 
-Key = tuple[Any, ...]
+type Key = tuple[Any, ...]
 
 # What a value adds to the key: itself, only its type, its members, or what its library's reader gives.
 _ITSELF, _TYPE, _MEMBERS = object(), object(), object()

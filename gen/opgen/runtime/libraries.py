@@ -18,11 +18,11 @@ from opgen.runtime.cuda import cuda_runtime
 from opgen.runtime.host import host_runtime
 
 # Takes a shape, and gives a function that makes such arrays.
-Allocator = Callable[[tuple[int, ...]], Callable[[], Any]]
-Picker = Callable[[list[Any]], Sequence[Any]]
+type Allocator = Callable[[tuple[int, ...]], Callable[[], Any]]
+type Picker = Callable[[list[Any]], Sequence[Any]]
 # Takes a call's values, its route, and the data and arrays that were read from them. Gives what the call returns,
 # or None to let it go straight to its kernels.
-Detour = Callable[[Sequence[Any], Any, list[Any], list[Any]], Any]
+type Detour = Callable[[Sequence[Any], Any, list[Any], list[Any]], Any]
 
 
 class Library(ABC):

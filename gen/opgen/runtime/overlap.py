@@ -11,7 +11,7 @@ from opgen.graph.arguments import Layout
 from opgen.tasks import label_of
 
 # Pairs of a written leaf and a leaf that overlaps it, with whether they coincide element for element.
-Found = tuple[tuple[str, str, bool], ...]
+type Found = tuple[tuple[str, str, bool], ...]
 _EFFORT = 10_000
 
 
@@ -78,6 +78,6 @@ class OverlapTest:
 
 def _share(a: Any, b: Any) -> bool:
     try:
-        return bool(np.shares_memory(a, b, max_work=_EFFORT))  # type: ignore[arg-type]
+        return bool(np.shares_memory(a, b, max_work=_EFFORT))
     except np.exceptions.TooHardError:
         return True

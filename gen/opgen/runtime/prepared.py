@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from opgen.runtime.variant import Loaded
 
 # Takes a call's data and arrays, adds the new results to `arrays`, and gives all results.
-Run = Callable[[list[Any], list[Any]], Sequence[Any]]
+type Run = Callable[[list[Any], list[Any]], Sequence[Any]]
 
 # A captured graph keeps the address, and nothing says when the graph is gone.
 _scratch_of_graphs: list[Any] = []

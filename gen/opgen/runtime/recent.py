@@ -2,13 +2,11 @@
 
 from collections import OrderedDict
 from collections.abc import Hashable
-from typing import TypeVar
 
 MOST_KEYS = 1024
-V = TypeVar("V")
 
 
-class Recent(OrderedDict[Hashable, V]):
+class Recent[V](OrderedDict[Hashable, V]):
     """Ever-changing shapes must not leak memory, and what is forgotten is quick to make again."""
 
     def keep(self, key: Hashable, value: V) -> V:

@@ -27,7 +27,7 @@ _EXPECTED = {
     "tests": "`sizes:` and `values:`, with `[lowest, highest]` for each name, and a list `surrogate_gradients:`",
 }
 
-KeyPath = Sequence[str | int]
+type KeyPath = Sequence[str | int]
 
 
 class Document:

@@ -9,8 +9,8 @@ from typing import Any
 
 from opgen.errors import Place
 
-Dim = str | int | EllipsisType
-Literal = str | int | float | bool | None
+type Dim = str | int | EllipsisType
+type Literal = str | int | float | bool | None
 
 
 @dataclass(frozen=True)

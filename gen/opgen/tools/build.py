@@ -19,7 +19,7 @@ from opgen.tools import output, package
 DEFAULT_ARCH = "sm_90"
 
 # Wraps items, of which there are so many, in a progress display with a caption.
-Tracker = Callable[[Iterable[Any], int, str], Iterable[Any]]
+type Tracker = Callable[[Iterable[Any], int, str], Iterable[Any]]
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 # 2-D indices; or indices and offsets, and perhaps sample weights.
-Bags = Tensor | tuple[Tensor, Tensor] | tuple[Tensor, Tensor | None, Tensor | None]
+type Bags = Tensor | tuple[Tensor, Tensor] | tuple[Tensor, Tensor | None, Tensor | None]
 
 
 class Batch(NamedTuple):

@@ -15,7 +15,7 @@ from opgen.spec.model import ArrayType
 from opgen.tasks import Backward, Forward, Higher, Sharing
 from opgen.torch.tensors import dtype_name
 
-AnyTask = Forward | Backward | Higher
+type AnyTask = Forward | Backward | Higher
 
 
 def listed(values: Iterable[Any]) -> list[Any]:

@@ -129,7 +129,7 @@ class EmbeddingBagCollection(nn.Module):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, bags: Sequence[Bags]) -> Tensor:
         """Takes each table's bags, and gives their pooled rows side by side."""
-        return _Pooling.apply(self.anchor, self, bags)  # type: ignore[no-any-return, no-untyped-call]
+        return _Pooling.apply(self.anchor, self, bags)  # type: ignore[no-any-return]
 
     def _packed(self, bags: Sequence[Bags]) -> list[Batch]:
         if isinstance(bags, Mapping):

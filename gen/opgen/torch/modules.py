@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,8 +10,6 @@ from torch import Tensor, nn
 from opgen.ops import embedding, embedding_bag
 from opgen.runtime import faults
 from opgen.torch.sparse import with_sparse_gradient
-
-M = TypeVar("M", bound=nn.Module)
 
 
 def _lookup_of(module: nn.Embedding | nn.EmbeddingBag, op: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -88,7 +86,7 @@ def _new_accelerated(kind: Any) -> nn.Module:
     return object.__new__(_accelerated_class(kind))
 
 
-def accelerate(model: M) -> M:
+def accelerate[M: nn.Module](model: M) -> M:
     """Moves the model's `nn.Embedding` and `nn.EmbeddingBag` modules onto opgen's kernels, in place.
 
     Only their class changes, so parameters, tied weights, hooks and optimizers stay as they are. A module

@@ -35,4 +35,4 @@ class _SparseGradient(torch.autograd.Function):
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def with_sparse_gradient(op: Callable[..., Any], weight: Tensor, arguments: dict[str, Any]) -> Any:
-    return _SparseGradient.apply(op(weight.detach(), **arguments), weight, op, arguments)  # type: ignore[no-untyped-call]
+    return _SparseGradient.apply(op(weight.detach(), **arguments), weight, op, arguments)

@@ -43,7 +43,7 @@ from opgen.torch.tensors import DTYPES, dtype_name, has_memory
 # Of the text that describes a call. Exported programs hold it, so every earlier number must keep working.
 FORMAT = 1
 
-Operands = tuple[str, str, list[Tensor], list[Any], list[float]]
+type Operands = tuple[str, str, list[Tensor], list[Any], list[float]]
 
 
 @functools.cache

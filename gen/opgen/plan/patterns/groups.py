@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Generic, TypeVar
 
 from opgen.graph.assumptions import divides, smallest
 from opgen.graph.expr import Expr, ceil_div
@@ -13,11 +12,9 @@ from opgen.plan.patterns.step import THREADS, WARP, Workspace
 
 MOST_BYTES_IN_FLIGHT = 128
 
-G = TypeVar("G", bound=Grouped)
-
 
 @dataclass(frozen=True)
-class Lanes(Generic[G]):
+class Lanes[G: Grouped]:
     kernel: G
     width: int
     lanes: int
@@ -54,7 +51,7 @@ def _state_bytes(kernel: Grouped, width: int) -> int:
     return -(-padded // 16) * 16
 
 
-def lay_out(kernel: G, workspace: Workspace, most_lanes: int = WARP, wider: Sequence[int] = ()) -> Lanes[G]:
+def lay_out[G: Grouped](kernel: G, workspace: Workspace, most_lanes: int = WARP, wider: Sequence[int] = ()) -> Lanes[G]:
     """The widths in `wider` are tried beside the usual ones."""
     widths = sorted({*vectors.widths(kernel), *wider}, reverse=True)
     fitting = [width for width in widths if width in wider or _state_bytes(kernel, width) <= ACCUMULATOR_BYTES + 16]

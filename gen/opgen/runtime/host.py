@@ -58,7 +58,7 @@ class HostRuntime(Runtime):
         self.stacks_address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(self.stacks)))
 
     def compile(self, source: Source) -> bytes:
-        entries = re.findall(r"__launch_bounds__\(\w+\) (\w+)", source.text)
+        entries = re.findall(r"__launch_bounds__\([^)]+\) (\w+)", source.text)
         header = (resources.TEMPLATES / "host.h").read_text("utf-8")
         text = "\n".join([header, source.text, *(f"HOST_ENTRY({entry})" for entry in entries)])
         flags = [*_FLAGS.split(), *shlex.split(os.environ.get("OPGEN_HOST_FLAGS", ""))]

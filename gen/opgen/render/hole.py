@@ -153,9 +153,9 @@ class Hole:
             expressions.operand(text) == text and len(text) < 30
         )
         is_shared = self.uses[expr] > 1 or (label and expr.op != "const")
-        # The compiler does not move a costly function out of a branch.
+        # The compiler does not move a costly function out of a branch, nor merge repeats of a float64 one.
         is_outside = self.is_branch_free or (
-            scope is not self._innermost() and (level == "item" or self.has_eager_lanes)
+            scope is not self._innermost() and (level == "item" or self.has_eager_lanes or expr.dtype == "float64")
         )
         is_hoisted = is_outside and expr.op in FUNCTIONS and FUNCTIONS[expr.op].is_costly
         if is_hoisted or (is_shared and not is_trivial) or len(text) > _LONGEST_INLINE:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import opgen
-from helpers import assert_equal, f32, run_python
+from helpers import assert_equal, f32, last_steps, run_python
 from opgen.ops import embedding, embedding_bag, gather, hard_sigmoid
 
 W = f32([[1, 2], [3, 4], [5, 6], [7, 8]])
@@ -165,3 +165,52 @@ def test_a_deferred_call_checks_the_lookups_of_entries_that_a_scatter_leaves_out
     at = np.arange(count)
     with pytest.raises(IndexError, match=r"source\[7\] is 9"), opgen.deferred_checks():
         on(op, np.ones((9, 4), "float32"), np.where(at == 7, 9, 0), at % 9, at != 7)
+
+
+BOUNDED = """
+    name: bounded
+    inputs:
+      w: T[V, D]
+      ids: int64[N]
+      low: int
+      high: int
+    outputs:
+      y: T
+    compute: |
+      y = {}
+"""
+WILD = np.array([-(2**63), -5, -1, 0, 2, 4, 2**63 - 1])
+
+
+@pytest.mark.parametrize(
+    ("formula", "expected"),
+    [
+        ("w[clip(ids, low, high)]", W[WILD.clip(0, 3)]),
+        ("w[ids % V]", W[WILD % 4]),
+        ("scatter_reduce(w[ids % V], ids % V, V, 'sum')", W * np.bincount(WILD % 4)[:, None]),
+    ],
+)
+def test_indices_that_the_formula_keeps_in_range_take_no_check_kernel(on, define, formula, expected):
+    op = define(BOUNDED.format(formula))
+    assert_equal(on(op, W, WILD, 0, 3), expected)
+    assert "check" not in {step.template for step in last_steps(op)}
+
+
+@pytest.mark.parametrize(
+    ("index", "low", "high"),
+    [
+        *(("clip(ids, low, high)", *bounds) for bounds in [(-1, 3), (0, 4), (0, -1)]),
+        *(("ids % high", 0, high) for high in (5, -3)),
+    ],
+)
+def test_bounds_that_leave_the_table_are_checked_after_some_that_did_not(on, define, index, low, high):
+    op = define(BOUNDED.format(f"w[{index}]"))
+    on(op, W, WILD, 0, 3)
+    with pytest.raises(IndexError, match="out of range for size 4"):
+        on(op, W, WILD, low, high)
+
+
+@pytest.mark.parametrize("index", ["clip(ids, 0, V - 1)", "ids % V"])
+def test_no_index_is_in_range_of_an_empty_table(on, define, index):
+    with pytest.raises(IndexError, match="out of range for size 0"):
+        on(define(BOUNDED.format(f"w[{index}]")), W[:0], WILD, 0, 3)

@@ -1,13 +1,13 @@
 """Indexing by arrays, and the checks that go with it."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from types import EllipsisType
 from typing import Any
 
 from opgen import dtypes
 from opgen.functions import FUNCTIONS
 from opgen.graph import expr, shifts, views
-from opgen.graph.assumptions import equal, holds, likely, peek
+from opgen.graph.assumptions import depends_on_floats, equal, holds, likely, peek
 from opgen.graph.dag import walk
 from opgen.graph.elementwise import both, cast, on_arrays, where
 from opgen.graph.expr import ONE, ZERO, Expr
@@ -74,6 +74,19 @@ def in_range(indices: Node, size: Expr, target: str) -> Node:
     if source.op == "segment_ids" and size is not ZERO and likely(size >= source.args[0].size):
         return ALWAYS
     return _check(indices, full(0, "int64"), cast(size, "int64"), "index", target)
+
+
+def cannot_fail(check: Node, from_caller: Container[Node]) -> bool:
+    """Whether the call itself clips or wraps the values into the range that `check` asks for."""
+    value = _without_reshapes(check.args[0])
+    if value in from_caller or check.args[0] in from_caller:
+        return False
+    limits = (*check.args[1:3], *value.args[1:])
+    if value.op not in ("clip", "mod") or any(each.op != "fill" or depends_on_floats(each.attr) for each in limits):
+        return False
+    low, stop, *bounds = (expr.cast(each.attr, dtypes.INDEX) for each in limits)
+    first, last = bounds if value.op == "clip" else (ZERO, bounds[0] - 1)
+    return holds((first >= low) & (last >= first) & (last < stop))
 
 
 def below(indices: Node, sizes: Node) -> Node:

@@ -8,6 +8,7 @@ from opgen.graph import expr
 from opgen.graph.assumptions import holds
 from opgen.graph.dag import walk
 from opgen.graph.expr import Expr
+from opgen.graph.lookups import cannot_fail
 from opgen.graph.node import Check, Input, Node
 from opgen.plan import aliasing, staging
 from opgen.plan.column_sums import with_column_sums
@@ -47,6 +48,7 @@ def plan(
     """`stored` has the nodes that are in memory already, the inputs among them."""
     nodes = walk([node for each in targets for node in (each.node, each.condition) if node], stop=stored.__contains__)
     checks = sorted((n for n in nodes if n.op == "check" and not n.is_empty), key=lambda n: n.attr.kind == "index")
+    fallible = [check for check in checks if not cannot_fail(check, stored)]
     repeated, written_out = staging.repeated(nodes, stored), staging.short_sums(nodes, stored)
     reduced_again = staging.reduced_again(nodes, stored, written_out)
     copied: list[Node] = []
@@ -54,7 +56,7 @@ def plan(
     while True:
         fusion = Fusion(Lowering(dict(stored), labels, written_out))
         fusion.copy([*copied, *repeated])
-        tests = fusion.tests(checks)
+        tests = fusion.tests(fallible)
         before_checks = len(fusion.kernels)
         rest = fusion.copy(reduced_again, targets)
         fusion.compute(_staged(fusion, rest) if staged else rest)
@@ -76,7 +78,7 @@ def plan(
         steps=_schedule([*early, tuple(tests), *late], workspace),
         scratch=fusion.scratch,
         checks=list(dict.fromkeys(check.attr for check in checks)),
-        deferred_check_blocks=check_blocks(each.size for each in _left_unchecked(fusion, targets, checks)),
+        deferred_check_blocks=check_blocks(each.size for each in _left_unchecked(fusion, targets, fallible)),
         is_wide=not holds(fits),
         labels=workspace.labels,
     )

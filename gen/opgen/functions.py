@@ -70,11 +70,7 @@ def _real(name: str, numpy: Callable[..., Any], partial: str) -> Function:
 
 
 def _rounding(name: str, numpy: Callable[..., Any]) -> Function:
-    def rounded(x: Any) -> Any:
-        # NumPy 2.0 would take an integer through float64.
-        return numpy(x) if np.result_type(x).kind == "f" else x
-
-    return _row(1, "number", name + "({0})", rounded, cuda_integer="{0}", exact=True)
+    return _row(1, "number", name + "({0})", numpy, cuda_integer="{0}", exact=True)
 
 
 def _comparison(operator: str, numpy: Callable[..., Any]) -> Function:

@@ -1,8 +1,10 @@
 """Every bundled and example spec passes `opgen test`, and the planner fuses what it should."""
 
+import numpy as np
 import pytest
 
-from helpers import ROOT
+import opgen
+from helpers import ROOT, normal
 from opgen import ops, resources
 from opgen.graph.assumptions import assuming, peek
 from opgen.op import op_of
@@ -73,3 +75,10 @@ def test_fusions_write_no_row_per_entry(name, settings):
     program = forward(name, settings)
     with assuming(program.assumptions):
         assert sum(map(peek, program.plan.scratch.values())) < 100000 * 256 * 4 / 20
+
+
+@pytest.mark.parametrize("op", [ops.softmax, ops.log_softmax])
+@pytest.mark.parametrize(("dtype", "kept"), [("float32", "y"), ("float64", "y"), ("float16", "x"), ("bfloat16", "x")])
+def test_a_softmax_keeps_its_result_unless_that_is_rounded(op, dtype, kept):
+    saved = opgen.forward(op, normal((3, 20), dtype))[1]
+    assert [name for name in "xy" if isinstance(saved.get(name), np.ndarray)] == [kept]

@@ -108,9 +108,9 @@ def test_meta_tensors_give_shapes():
 def test_a_call_that_an_earlier_release_exported_gives_as_many_results(device):
     call = [1, {"wrt": ["x"], "functional": True}, [], [{"tensor": 0}, -1]]
     texts = [base64.b64encode(each.encode()).decode() for each in (op_of(ops.log_softmax).spec.text, json.dumps(call))]
-    x = torch.randn(5, 3, device=device)
+    x = torch.randn(5, 3, device=device, dtype=torch.float16)
     y, top, total = torch.ops.opgen.run(*texts, [x], [], [])
-    torch.testing.assert_close(y, x.log_softmax(1))
+    torch.testing.assert_close(y, x.float().log_softmax(1).half())
     assert top.numel() == total.numel() == 5
 
 

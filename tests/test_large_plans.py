@@ -8,7 +8,7 @@ from helpers import ROOT, assert_close, fresh, integers, last_steps, normal, wid
 from opgen import ops, resources
 from opgen.plan import frames, planner, staging
 from opgen.plan.memory import on_device
-from opgen.plan.patterns import segments, sort
+from opgen.plan.patterns import segments, sort, windows
 from opgen.testing import check_op
 
 
@@ -25,7 +25,7 @@ def test_a_norm_sums_its_weight_gradients_while_it_reads_the_rows(on, monkeypatc
     assert_close(gradients["bias"], wide(dy).sum(0), np.abs(dy).sum(0))
 
 
-@pytest.mark.parametrize(("axis", "length"), [(0, 100), (1, 8200)])
+@pytest.mark.parametrize(("axis", "length"), [(0, 100), (1, 8200), (1, 32776)])
 def test_a_transposed_operand_is_copied_first_for_a_contiguous_result(on, monkeypatch, axis, length):
     monkeypatch.setattr(staging, "FEWEST_ELEMENTS", 0)
     op, x = fresh("log_softmax"), normal((length, 72)).T
@@ -87,14 +87,28 @@ def test_a_sum_over_operands_that_lie_differently_copies_the_transposed_one(on, 
     assert [step.template for step in last_steps(op)] == ["map", "segments"]
 
 
+@pytest.mark.parametrize(("width", "maps"), [(7, 0), (8, 1), (33, 2)])
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_a_scatter_along_the_last_axis_goes_through_transposed_copies(on, monkeypatch, width, maps, dtype):
+    monkeypatch.setattr(staging, "FEWEST_ELEMENTS", 0)
+    monkeypatch.setattr(windows, "MOST_SORTED_ENTRIES", 0)
+    op, x, at, dy = fresh("gather"), normal((width, 9000), dtype), integers(9000, 5000), normal((width, 5000), dtype, 1)
+    pullback = on.vjp(op, x, at, axis=1)[1]
+    expected, magnitude = np.zeros((2, *x.shape))
+    np.add.at(expected.T, at, wide(dy).T)
+    np.add.at(magnitude.T, at, np.abs(wide(dy)).T)
+    assert_close(pullback(dy)["x"], expected, magnitude)
+    assert [step.template for step in last_steps(op)].count("map") == maps
+
+
 @pytest.mark.parametrize(("width", "is_saved"), [(8, False), (9, True)])
 def test_reductions_over_tiny_rows_are_done_again_and_not_saved(on, width, is_saved):
-    x, dy = normal((40, width)), normal((40, width), seed=1)
+    x, dy = normal((40, width), "float16"), normal((40, width), "float16", 1)
     saved = opgen.forward(ops.log_softmax, on.put(x))[1]
     assert (saved.keys() > {"x", "axis"}) == is_saved
     shares = np.exp(wide(x)) / np.exp(wide(x)).sum(1, keepdims=True)
     gradient = on.get(opgen.backward(ops.log_softmax, saved, on.put(dy))["x"])
-    assert_close(gradient, dy - shares * wide(dy).sum(1, keepdims=True), np.abs(dy).sum(1, keepdims=True))
+    assert_close(gradient, dy - shares * wide(dy).sum(1, keepdims=True), np.abs(wide(dy)).sum(1, keepdims=True))
 
 
 def test_a_costly_formula_on_a_transposed_operand_runs_in_a_loop(on):

@@ -63,10 +63,13 @@ def plan(
         workspace = Workspace(fusion.scratch, fusion.lower.labels)
         early, late = fusion.kernels[:before_checks], with_column_sums(fusion.kernels[before_checks:], workspace)
         kernels = early + late
-        if not copied and (
-            copied := staging.read_across(kernels, stored) + staging.gathered_at_random(kernels, stored, written_out)
-        ):
-            continue
+        if not copied:
+            copied += staging.read_across(kernels, nodes, stored)
+            copied += staging.gathered_at_random(kernels, stored, written_out)
+            # An update of some rows needs its scatter in its own kernel.
+            copied += [] if any(each.condition for each in targets) else staging.written_across(kernels)
+            if copied:
+                continue
         if staged or aliasing.is_safe(fusion.kernels, overlaps):
             break
         staged = True

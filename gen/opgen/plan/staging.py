@@ -9,9 +9,10 @@ from opgen.graph.assumptions import holds
 from opgen.graph.dag import walk
 from opgen.graph.expr import ONE, ZERO, Expr
 from opgen.graph.node import REDUCING, Node
-from opgen.plan.kernels import Grouped, Kernel, Map, Rows, Runs, Segments
+from opgen.plan.kernels import Kernel, Map, Rows, Runs, Segments
 from opgen.plan.memory import Buffer, Storage, on_device
 from opgen.plan.patterns.rows import reads_across_rows
+from opgen.plan.patterns.runs import leaves_empty_rows_alone, stores_across
 from opgen.plan.patterns.step import SECTOR_BYTES
 from opgen.plan.patterns.windows import suits_windows
 from opgen.plan.vectors import FEWEST_LANES_ACROSS, loads_across, loads_across_lines
@@ -19,8 +20,12 @@ from opgen.plan.vectors import FEWEST_LANES_ACROSS, loads_across, loads_across_l
 FEWEST_ELEMENTS = 2**20
 FEWEST_REPEATS = 8
 FEWEST_READS = 4
+# With fewer entries than this, most of a scatter's result is filled in, which uses whole sectors anyway.
+MOST_ROWS_PER_ENTRY = 8
 MOST_WRITTEN_TERMS = 4
 MOST_WRITTEN_STEPS = 4000
+# Entries that are sorted, or this far apart, share no sectors, so that a copy pays off even for few lanes.
+FEWEST_APART = 8
 
 
 def short_sums(nodes: Sequence[Node], stored: Mapping[Node, Storage]) -> set[Node]:
@@ -114,21 +119,41 @@ def _read_across(kernel: Kernel) -> list[Buffer]:
         return []
     if isinstance(kernel, Segments) and kernel.columns is ONE:
         found = loads_across_lines(kernel, kernel.entry)
-        return [load.attr for load, length in found if holds(length >= FEWEST_LANES_ACROSS)]
-    along, by_lane, lanes = kernel.entry if isinstance(kernel, Grouped) else kernel.row, kernel.column, kernel.columns
+        loads = [load for load, length in found if holds(length >= FEWEST_LANES_ACROSS)]
+        loads += loads_across(kernel, kernel.row, kernel.entry, kernel.rows, FEWEST_APART)
+        return [each.attr for each in loads]
+    if isinstance(kernel, Runs):
+        return [each.attr for each in loads_across(kernel, kernel.entry, kernel.column, kernel.columns, FEWEST_APART)]
+    along, by_lane, lanes = kernel.entry if isinstance(kernel, Segments) else kernel.row, kernel.column, kernel.columns
     if isinstance(kernel, Rows) and kernel.inner is not ONE:
         along, by_lane, lanes = kernel.column, kernel.beside, kernel.inner
     return [each.attr for each in loads_across(kernel, along, by_lane, lanes)]
 
 
-def read_across(kernels: Sequence[Kernel], stored: Mapping[Node, Storage]) -> list[Node]:
-    """Large transposed operands for which lanes would each touch a sector of their own, so that a copy is quicker."""
-    across = {buffer for kernel in kernels for buffer in _read_across(kernel)}
-    return [
-        node
-        for node, storage in stored.items()
-        if storage.buffer in across
-        and node.ndim > 1
-        and storage.strides[-1] not in (ZERO, ONE)
-        and holds(node.size >= FEWEST_ELEMENTS)
-    ]
+def _source(node: Node, stored: Container[Node]) -> Node:
+    while node.op in ("cast", "reshape") and node not in stored:
+        node = node.args[0]
+    return node
+
+
+def read_across(kernels: Sequence[Kernel], nodes: Sequence[Node], stored: Mapping[Node, Storage]) -> list[Node]:
+    """Large transposed operands for which lanes would each touch a sector of their own, so that a copy is quicker.
+
+    It may be the caller who transposed them, or a formula.
+    """
+    buffers = {buffer for kernel in kernels for buffer in _read_across(kernel)}
+    across = {node: storage for node, storage in stored.items() if storage.buffer in buffers and node.ndim > 1}
+    found = [node for node, storage in across.items() if storage.strides[-1] not in (ZERO, ONE)]
+    found += [n for n in nodes if n.op == "transpose" and _source(n.args[0], stored) in across.keys() - found]
+    return [node for node in found if holds(node.size >= FEWEST_ELEMENTS)]
+
+
+def written_across(kernels: Sequence[Kernel]) -> list[Node]:
+    """Large scatters whose results are stored transposed, for which lanes would likewise touch a sector each."""
+    found = []
+    for kernel in (each for each in kernels if isinstance(each, Runs) and stores_across(each)):
+        is_large = (kernel.columns >= FEWEST_LANES_ACROSS) & (kernel.rows * kernel.columns >= FEWEST_ELEMENTS)
+        is_dense = kernel.rows < kernel.entries * MOST_ROWS_PER_ENTRY
+        if not leaves_empty_rows_alone(kernel) and not suits_windows(kernel) and holds(is_large & is_dense):
+            found += [each.node for each in kernel.accumulators]
+    return found

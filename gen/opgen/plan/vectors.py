@@ -36,11 +36,13 @@ def widths(kernel: Kernel) -> list[int]:
     return [width for width in (16, 8, 4, 2, 1) if width <= widest]
 
 
-def loads_across(kernel: Kernel, along: Expr, by_lane: Expr, lanes: Expr) -> list[Expr]:
+def loads_across(
+    kernel: Kernel, along: Expr, by_lane: Expr, lanes: Expr, fewest_lanes: int = FEWEST_LANES_ACROSS
+) -> list[Expr]:
     """The loads that are contiguous in `along`, so that many `lanes` along `by_lane` would each touch a sector."""
     loads = [each for each in on_device(kernel.formulas()) if each.op == "load" and by_lane in each.variables]
     across = [each for each in loads if expr.terms(each.args[0]).get((along,)) == 1]
-    return across if across and holds(lanes >= FEWEST_LANES_ACROSS) else []
+    return across if across and holds(lanes >= fewest_lanes) else []
 
 
 def loads_across_lines(kernel: Kernel, flat: Expr) -> list[tuple[Expr, Expr]]:

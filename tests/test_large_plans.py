@@ -101,6 +101,23 @@ def test_a_scatter_along_the_last_axis_goes_through_transposed_copies(on, monkey
     assert [step.template for step in last_steps(op)].count("map") == maps
 
 
+def test_transposed_copies_neither_delay_the_check_nor_split_a_scatter(on, monkeypatch):
+    monkeypatch.setattr(staging, "FEWEST_ELEMENTS", 0)
+    x, at, source = normal((32, 300)), integers(300, 5000), normal((32, 5000))
+    for op, options, last in ((fresh("index_add"), {}, ["map"]), (fresh("scatter_reduce"), {"mode": "max"}, [])):
+        on(op, x, at, source, axis=1, **options)
+        assert [step.template for step in last_steps(op)] == ["map", "check", "sort", "runs", *last]
+
+
+def test_a_transposed_operand_is_not_copied_for_a_small_part_of_it(on, monkeypatch, define):
+    monkeypatch.setattr(staging, "FEWEST_ELEMENTS", 0)
+    formula = "y = scatter_reduce(x.T[:100], at, 50)"
+    op = define(f"{{name: part, inputs: {{x: T, at: 'index[N]'}}, outputs: {{y: T}}, compute: '{formula}'}}")
+    x, at = normal((32, 300)), np.arange(100) % 50
+    assert_close(on(op, x, at), wide(x).T[:50] + x.T[50:100])
+    assert "map" not in [step.template for step in last_steps(op)]
+
+
 @pytest.mark.parametrize(("width", "is_saved"), [(8, False), (9, True)])
 def test_reductions_over_tiny_rows_are_done_again_and_not_saved(on, width, is_saved):
     x, dy = normal((40, width), "float16"), normal((40, width), "float16", 1)

@@ -77,7 +77,10 @@ def in_range(indices: Node, size: Expr, target: str) -> Node:
 
 
 def cannot_fail(check: Node, from_caller: Container[Node]) -> bool:
-    """Whether the call itself clips or wraps the values into the range that `check` asks for."""
+    """Whether the call itself clips or wraps the values into the range that `check` asks for.
+
+    What arrives `from_caller`, as a saved result does, may have been changed since it was clipped.
+    """
     value = _without_reshapes(check.args[0])
     if value in from_caller or check.args[0] in from_caller:
         return False

@@ -52,23 +52,24 @@ def plan(
     repeated, written_out = staging.repeated(nodes, stored), staging.short_sums(nodes, stored)
     reduced_again = staging.reduced_again(nodes, stored, written_out)
     copied: list[Node] = []
+    scattered: list[Node] = []
     staged = False
     while True:
         fusion = Fusion(Lowering(dict(stored), labels, written_out))
         fusion.copy([*copied, *repeated])
         tests = fusion.tests(fallible)
         before_checks = len(fusion.kernels)
-        rest = fusion.copy(reduced_again, targets)
+        rest = fusion.copy([*scattered, *reduced_again], targets)
         fusion.compute(_staged(fusion, rest) if staged else rest)
         workspace = Workspace(fusion.scratch, fusion.lower.labels)
         early, late = fusion.kernels[:before_checks], with_column_sums(fusion.kernels[before_checks:], workspace)
         kernels = early + late
-        if not copied:
+        if not copied and not scattered:
             copied += staging.read_across(kernels, nodes, stored)
             copied += staging.gathered_at_random(kernels, stored, written_out)
             # An update of some rows needs its scatter in its own kernel.
-            copied += [] if any(each.condition for each in targets) else staging.written_across(kernels)
-            if copied:
+            scattered += [] if any(each.condition for each in targets) else staging.written_across(kernels)
+            if copied or scattered:
                 continue
         if staged or aliasing.is_safe(fusion.kernels, overlaps):
             break

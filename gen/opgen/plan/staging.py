@@ -9,7 +9,7 @@ from opgen.graph.assumptions import holds
 from opgen.graph.dag import walk
 from opgen.graph.expr import ONE, ZERO, Expr
 from opgen.graph.node import REDUCING, Node
-from opgen.plan.kernels import Kernel, Map, Rows, Runs, Segments
+from opgen.plan.kernels import Grouped, Kernel, Map, Rows, Runs, Segments
 from opgen.plan.memory import Buffer, Storage, on_device
 from opgen.plan.patterns.rows import reads_across_rows
 from opgen.plan.patterns.runs import leaves_empty_rows_alone, stores_across
@@ -24,8 +24,8 @@ FEWEST_READS = 4
 MOST_ROWS_PER_ENTRY = 8
 MOST_WRITTEN_TERMS = 4
 MOST_WRITTEN_STEPS = 4000
-# Entries that are sorted, or this far apart, share no sectors, so that a copy pays off even for few lanes.
-FEWEST_APART = 8
+# The shortest side of an operand that is worth a copy where neighbouring entries share no sectors, as after a sort.
+SHORTEST_SIDE = 8
 
 
 def short_sums(nodes: Sequence[Node], stored: Mapping[Node, Storage]) -> set[Node]:
@@ -120,20 +120,24 @@ def _read_across(kernel: Kernel) -> list[Buffer]:
     if isinstance(kernel, Segments) and kernel.columns is ONE:
         found = loads_across_lines(kernel, kernel.entry)
         loads = [load for load, length in found if holds(length >= FEWEST_LANES_ACROSS)]
-        loads += loads_across(kernel, kernel.row, kernel.entry, kernel.rows, FEWEST_APART)
+        loads += loads_across(kernel, kernel.row, kernel.entry, kernel.rows, SHORTEST_SIDE)
         return [each.attr for each in loads]
     if isinstance(kernel, Runs):
-        return [each.attr for each in loads_across(kernel, kernel.entry, kernel.column, kernel.columns, FEWEST_APART)]
+        return [each.attr for each in loads_across(kernel, kernel.entry, kernel.column, kernel.columns, SHORTEST_SIDE)]
     along, by_lane, lanes = kernel.entry if isinstance(kernel, Segments) else kernel.row, kernel.column, kernel.columns
     if isinstance(kernel, Rows) and kernel.inner is not ONE:
         along, by_lane, lanes = kernel.column, kernel.beside, kernel.inner
     return [each.attr for each in loads_across(kernel, along, by_lane, lanes)]
 
 
-def _source(node: Node, stored: Container[Node]) -> Node:
-    while node.op in ("cast", "reshape") and node not in stored:
-        node = node.args[0]
-    return node
+def _transposed_operand(node: Node, stored: Container[Node]) -> Node:
+    node = node.args[0]
+    return _transposed_operand(node, stored) if node.op in ("cast", "reshape") and node not in stored else node
+
+
+def _elements_visited(kernel: Kernel) -> Expr:
+    lines = kernel.entries if isinstance(kernel, Grouped) else kernel.rows
+    return lines * kernel.columns * (kernel.inner if isinstance(kernel, Rows) else ONE)
 
 
 def read_across(kernels: Sequence[Kernel], nodes: Sequence[Node], stored: Mapping[Node, Storage]) -> list[Node]:
@@ -141,19 +145,28 @@ def read_across(kernels: Sequence[Kernel], nodes: Sequence[Node], stored: Mappin
 
     It may be the caller who transposed them, or a formula.
     """
-    buffers = {buffer for kernel in kernels for buffer in _read_across(kernel)}
-    across = {node: storage for node, storage in stored.items() if storage.buffer in buffers and node.ndim > 1}
-    found = [node for node, storage in across.items() if storage.strides[-1] not in (ZERO, ONE)]
-    found += [n for n in nodes if n.op == "transpose" and _source(n.args[0], stored) in across.keys() - found]
-    return [node for node in found if holds(node.size >= FEWEST_ELEMENTS)]
+    by_caller = [node for node, at in stored.items() if node.ndim > 1 and at.strides[-1] not in (ZERO, ONE)]
+    buffers = {node: stored[node].buffer for node in by_caller}
+    for node in (each for each in nodes if each.op == "transpose"):
+        if (source := _transposed_operand(node, stored)) in stored and source not in by_caller:
+            buffers[node] = stored[source].buffer
+    found = []
+    for kernel in kernels:
+        across = _read_across(kernel)
+        for node in (node for node, buffer in buffers.items() if buffer in across):
+            is_mostly_read = _elements_visited(kernel) * 2 >= node.size
+            found += [node] if holds(is_mostly_read & (node.size >= FEWEST_ELEMENTS)) else []
+    return list(dict.fromkeys(found))
 
 
 def written_across(kernels: Sequence[Kernel]) -> list[Node]:
     """Large scatters whose results are stored transposed, for which lanes would likewise touch a sector each."""
     found = []
-    for kernel in (each for each in kernels if isinstance(each, Runs) and stores_across(each)):
-        is_large = (kernel.columns >= FEWEST_LANES_ACROSS) & (kernel.rows * kernel.columns >= FEWEST_ELEMENTS)
-        is_dense = kernel.rows < kernel.entries * MOST_ROWS_PER_ENTRY
-        if not leaves_empty_rows_alone(kernel) and not suits_windows(kernel) and holds(is_large & is_dense):
-            found += [each.node for each in kernel.accumulators]
+    for kernel in kernels:
+        # Several accumulators would each get a kernel of their own.
+        if isinstance(kernel, Runs) and stores_across(kernel) and len(kernel.accumulators) == 1:
+            is_large = (kernel.columns >= FEWEST_LANES_ACROSS) & (kernel.rows * kernel.columns >= FEWEST_ELEMENTS)
+            is_dense = kernel.rows < kernel.entries * MOST_ROWS_PER_ENTRY
+            if not leaves_empty_rows_alone(kernel) and not suits_windows(kernel) and holds(is_large & is_dense):
+                found.append(kernel.accumulators[0].node)
     return found

@@ -1,5 +1,5 @@
 name: relu
-doc: "`max(x, 0)`, with gradient 0 at 0."
+doc: "`maximum(x, 0)`, with gradient 0 at 0."
 inputs:
   x: T
 outputs:

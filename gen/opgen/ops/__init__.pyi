@@ -591,7 +591,7 @@ def relu(
     *,
     out: _opgen.Array | None = None,
 ) -> _opgen.Array:
-    """`max(x, 0)`, with gradient 0 at 0.
+    """`maximum(x, 0)`, with gradient 0 at 0.
 
     Args:
         x: T

@@ -33,6 +33,7 @@ _SPELLINGS = {
     "matmul": "sum(a[:, :, None] * b, axis=1)",
     "norm": "sqrt(sum(x * x, axis=-1))",
     "var": "mean((x - mean(x, -1, keepdims=True)) ** 2, -1)",
+    "std": "sqrt(mean((x - mean(x, -1, keepdims=True)) ** 2, -1))",
     "zeros_like": "broadcast_to(0.0, x.shape)",
     "zeros": "broadcast_to(0.0, shape)",
     "ones_like": "broadcast_to(1.0, x.shape)",
@@ -43,11 +44,11 @@ _SPELLINGS = {
     "array": "stack([1, 2, 3])",
     "einsum": "sum(a[:, :, None] * b, axis=1)",
     "outer": "a[:, None] * b",
-    "flip": "x[::-1] or x[:, ::-1]",
+    "flip": "x[:, ::-1]",
     "cross": "roll(a, -1, -1) * roll(b, 1, -1) - roll(a, 1, -1) * roll(b, -1, -1)",
     "diff": "x[1:] - x[:-1]",
     "split": "x[:n], x[n:]",
-    "unsqueeze": "x[None] or x[:, None]",
+    "unsqueeze": "expand_dims(x, axis)",
     "pad": "concatenate([broadcast_to(0.0, x[:1].shape), x])",
     "repeat": "broadcast_to(x[:, None], (len(x), n)).reshape(-1)",
     "ravel": "x.reshape(-1)",
@@ -169,6 +170,8 @@ class _Checker:
                     yield self.problem(node, f"unknown attribute `.{name}`{did_you_mean(name, ATTRIBUTES)}")
             case ast.BinOp(op=ast.MatMult()):
                 yield self.problem(node, "there is no `@`; write `sum(a[:, :, None] * b, axis=1)`")
+            case ast.keyword("dim" | "keepdim" as name):
+                yield self.problem(node, f"write `{'axis' if name == 'dim' else 'keepdims'}=` for `{name}=`")
             case ast.keyword(arg=None):
                 yield self.problem(node, "formulas do not allow `**` arguments")
             case _ if not isinstance(node, _ALLOWED):

@@ -118,12 +118,16 @@ def timings(spec: Spec, layouts: dict[str, Any], device: Host) -> Iterator[Timin
         yield Timing(about, "backward", _timed(backward), _bytes_in([saved, dy, backward()], device))
 
 
+def _gigabytes(rate: float) -> str:
+    return f"{rate / 1e9:.{1 if rate >= 1e9 else 3}f}"
+
+
 def table(found: Sequence[Timing], limit: float) -> Table:
     numbers = (Column(title, justify="right", no_wrap=True) for title in ("us", "GB/s", "of copy"))
     result = Table("shapes", Column("", no_wrap=True), *numbers, Column("", width=PLOT_WIDTH), box=None)
     top = max(limit, *(each.rate for each in found))
     for each in found:
-        cells = f"{each.microseconds:.1f}", f"{each.rate / 1e9:.1f}", f"{each.rate / limit:.0%}"
+        cells = f"{each.microseconds:.1f}", _gigabytes(each.rate), f"{each.rate / limit:.0%}"
         result.add_row(Text(each.call * (each.direction == "forward")), each.direction, *cells, Bar(top, 0, each.rate))
-    result.add_row("a plain copy", "", "", f"{limit / 1e9:.1f}", "100%", Bar(top, 0, limit))
+    result.add_row("a plain copy", "", "", _gigabytes(limit), "100%", Bar(top, 0, limit))
     return result

@@ -71,7 +71,9 @@ class Printer:
             texts[node] = text = self.names.get(node) or self._text(
                 node, [texts.get(_shown(arg), "") for arg in node.args]
             )
-            if node not in roots and len(text) > (_LONGEST_REPEATED if uses[node] > 1 else _LONGEST_INLINE):
+            # A check's uses are mostly ones that are not shown.
+            is_repeated = uses[node] > 1 and node.op != "check"
+            if node not in roots and len(text) > (_LONGEST_REPEATED if is_repeated else _LONGEST_INLINE):
                 texts[node] = f"t{len(lines) + 1}"
                 lines.append(f"{texts[node]} = {text}")
         return lines + [f"{name} = {texts[root]}" for name, root in zip(results, roots, strict=True)]

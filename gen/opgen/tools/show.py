@@ -48,7 +48,9 @@ def arguments_for(spec: Spec, settings: Sequence[str]) -> dict[str, Any]:
         is_size = name in sizes or name in spec.arrays
         fits = all(type(each) is int and each >= 0 if is_size else isinstance(each, int | float) for each in numbers)
         if name not in allowed and not fits and (name in sizes or value not in (..., None)):
-            raise OpgenError(f"{name} takes {'whole numbers from 0 up' if is_size else 'a number'}, not {value!r}")
+            example = f", as in {name}=8,100" * (name in spec.arrays)
+            wanted = f"whole numbers from 0 up{example}" if is_size else "a number"
+            raise OpgenError(f"{name} takes {wanted}, not {value!r}")
     optional = {name for name in samples.optional_names(spec) if given.get(name) is not None}
     fixed = {
         name: (value,) if name in spec.arrays and not isinstance(value, tuple) else value

@@ -25,7 +25,9 @@ def spec_files(named: Sequence[Path]) -> list[Path]:
         elif path.exists() or str(path) in bundled:
             files.append(path if path.exists() else bundled[str(path)])
         else:
-            raise OpgenError(f"{path} is no file, folder or bundled op{did_you_mean(str(path), bundled)}")
+            own = Path("specs", f"{path.name}.yaml")
+            hint = f"; did you mean `{own}`?" if own.is_file() else did_you_mean(str(path), bundled)
+            raise OpgenError(f"{path} is no file, folder or bundled op{hint}")
     return list({file.resolve(): file for file in files}.values())
 
 

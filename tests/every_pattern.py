@@ -14,7 +14,7 @@ import test_neighbours as neighbours
 import test_optimizers as optimizers
 from helpers import ROOT, fresh, integers, normal
 from opgen import ops
-from opgen.plan import frames
+from opgen.plan import frames, staging
 from opgen.plan.patterns import sort
 
 
@@ -62,6 +62,12 @@ def good_calls(on):
         at = integers(width, count)
         gradient = on.gradients(ops.gather, normal((rows, width)), at, axis=1)[1]["x"]
         assert (gradient == np.bincount(at, minlength=width)).all()
+    # Copies in scratch memory: of a scatter's transposed operand and result, of few long rows, of gathered rows.
+    with mock.patch.object(staging, "FEWEST_ELEMENTS", 0):
+        on(fresh("index_add"), normal((33, 301)), integers(301, 5001), normal((33, 5001)), axis=1)
+        on(fresh("log_softmax"), normal((32771, 9)).T)
+        springs = np.arange(40).reshape(20, 2) % 9
+        on(opgen.load(ROOT / "examples/specs/spring_forces.yaml"), normal((9, 3)), springs, normal(20))
     # Rows side by side; a stencil's neighbours, and interleaved pairs.
     for shape in ((2, 70, 36), (1, 600, 17)):
         neighbours.test_the_gradient_of_a_softmax_over_an_outer_axis(on, shape)

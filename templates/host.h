@@ -10,6 +10,7 @@
 #define __launch_bounds__(...)
 #define __shared__ static
 #define memcpy __builtin_memcpy
+#define fma __builtin_fma
 #define fmaf __builtin_fmaf
 
 #define UNARY(name) \

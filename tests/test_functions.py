@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from opgen import api, dtypes, oracle
+from opgen import api, dtypes, ops, oracle
 from opgen.functions import FUNCTIONS
 from opgen.spec import reader
 from opgen.testing import compare
@@ -73,6 +73,12 @@ def test_erfc_of_every_half_is_rounded_from_within_nine_float32_ulps(on, dtype):
     exact = FUNCTIONS["erfc"].numpy(numbers.astype("float64"))
     ends = [dtypes.convert(exact + ulps * oracle.ulp(exact, "float32"), dtype) for ulps in (-9, 9)]
     assert ((found == ends[0]) | (found == ends[1])).all()
+
+
+def test_softplus_in_float64_is_within_three_ulps(on):
+    x = np.concatenate([np.linspace(-5, 5, 100001), np.linspace(-745, 20, 10001)])
+    exact = np.logaddexp(0, x.astype(np.longdouble))
+    assert (np.abs(on(ops.softplus, x) - exact) <= 3 * np.spacing(exact.astype(float))).all()
 
 
 def test_erfc_in_float64_stays_so_in_an_op_on_halves(on, define):

@@ -42,8 +42,15 @@ template <class T> DEVICE T floor_divide(T a, T b) {
 
 template <class T> DEVICE T reciprocal_sqrt(T a) { return T(1) / sqrt(a); }
 
-// For 0 <= x <= 1, where a minimax polynomial is within two ulps, at a third of the general function's cost.
-DEVICE f64 small_log1p(f64 x) { return log1p(x); }
+// For 0 <= x <= 1, where a minimax polynomial is within two ulps, at a fraction of the general function's cost.
+DEVICE f64 small_log1p(f64 x) {
+  const f64 terms[] = {0.08800738486144674, 0.12001072809590713, 0.13314144209654935, 0.15385570064958623,
+                       0.18181789436132859, 0.22222222717427864, 0.2857142856710876, 0.40000000000014585, 2.0 / 3};
+  const f64 z = x / (2 + x), square = z * z;  // the result is 2 atanh(z), and 2 z is x - x z
+  f64 rest = 0.1616404561194353;
+  FOR(i, 9) rest = fma(rest, square, terms[i]);
+  return fma(z, fma(rest, square, -x), x);
+}
 DEVICE f32 small_log1p(f32 x) {
   const f32 terms[] = {-0.03006574f, 0.079204455f, -0.13753796f, 0.19153652f, -0.24857163f, 0.33321324f, -0.49999648f};
   f32 rest = 0.0053648106f;

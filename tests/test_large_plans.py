@@ -120,12 +120,13 @@ def test_a_transposed_operand_is_not_copied_for_a_small_part_of_it(on, monkeypat
 
 @pytest.mark.parametrize(("width", "is_saved"), [(8, False), (9, True)])
 def test_reductions_over_tiny_rows_are_done_again_and_not_saved(on, width, is_saved):
-    x, dy = normal((40, width), "float16"), normal((40, width), "float16", 1)
-    saved = opgen.forward(ops.log_softmax, on.put(x))[1]
+    op = opgen.load(ROOT / "tests/fixtures/derived_log_softmax.yaml")
+    x, dy = normal((40, width)), normal((40, width), seed=1)
+    saved = opgen.forward(op, on.put(x))[1]
     assert (saved.keys() > {"x", "axis"}) == is_saved
     shares = np.exp(wide(x)) / np.exp(wide(x)).sum(1, keepdims=True)
-    gradient = on.get(opgen.backward(ops.log_softmax, saved, on.put(dy))["x"])
-    assert_close(gradient, dy - shares * wide(dy).sum(1, keepdims=True), np.abs(wide(dy)).sum(1, keepdims=True))
+    gradient = on.get(opgen.backward(op, saved, on.put(dy))["x"])
+    assert_close(gradient, dy - shares * wide(dy).sum(1, keepdims=True), np.abs(dy).sum(1, keepdims=True))
 
 
 def test_a_costly_formula_on_a_transposed_operand_runs_in_a_loop(on):

@@ -12,9 +12,8 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 import opgen.torch
-from helpers import run_python
+from helpers import ROOT, run_python
 from opgen import ops
-from opgen.op import op_of
 from torch_helpers import value_and_gradients
 
 
@@ -107,10 +106,11 @@ def test_meta_tensors_give_shapes():
 
 def test_a_call_that_an_earlier_release_exported_gives_as_many_results(device):
     call = [1, {"wrt": ["x"], "functional": True}, [], [{"tensor": 0}, -1]]
-    texts = [base64.b64encode(each.encode()).decode() for each in (op_of(ops.log_softmax).spec.text, json.dumps(call))]
-    x = torch.randn(5, 3, device=device, dtype=torch.float16)
+    spec = (ROOT / "tests/fixtures/derived_log_softmax.yaml").read_text()
+    texts = [base64.b64encode(each.encode()).decode() for each in (spec, json.dumps(call))]
+    x = torch.randn(5, 3, device=device)
     y, top, total = torch.ops.opgen.run(*texts, [x], [], [])
-    torch.testing.assert_close(y, x.float().log_softmax(1).half())
+    torch.testing.assert_close(y, x.log_softmax(1))
     assert top.numel() == total.numel() == 5
 
 

@@ -154,9 +154,7 @@ class Hole:
         )
         is_shared = self.uses[expr] > 1 or (label and expr.op != "const")
         # The compiler does not move a costly function out of a branch, nor merge repeats of a float64 one.
-        is_outside = self.is_branch_free or (
-            scope is not self._innermost() and (level == "item" or self.has_eager_lanes or expr.dtype == "float64")
-        )
+        is_outside = self.is_branch_free or scope is not self._innermost()
         is_hoisted = is_outside and expr.op in FUNCTIONS and FUNCTIONS[expr.op].is_costly
         if is_hoisted or (is_shared and not is_trivial) or len(text) > _LONGEST_INLINE:
             name = self.symbols.name(expr, label or ("at" if expr.dtype == INDEX else "t"))

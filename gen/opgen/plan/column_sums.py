@@ -16,13 +16,13 @@ from opgen.plan.memory import Offsets, on_device
 from opgen.plan.patterns.rows import rows_summed_by_block
 from opgen.plan.patterns.step import Workspace
 
-MOST_RUNNING_SUMS = 2**21
+MOST_PARTIAL_SUMS = 2**21
 FEWEST_ROWS_PER_THREAD, FEWEST_ROWS_PER_BLOCK = 8, 16
 
 
 def summing_blocks(rows: int, columns: int, block_rows: int) -> int:
     worthwhile = rows // max(FEWEST_ROWS_PER_THREAD * block_rows, FEWEST_ROWS_PER_BLOCK)
-    return max(1, min(MOST_RUNNING_SUMS // (columns * block_rows), worthwhile))
+    return max(1, min(MOST_PARTIAL_SUMS // columns, worthwhile))
 
 
 def _loads(formulas: Sequence[Expr]) -> set[Expr]:

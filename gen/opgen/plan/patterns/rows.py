@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from opgen.dtypes import itemsize
-from opgen.graph.assumptions import divides, holds, smallest
+from opgen.graph.assumptions import divides, equal, holds, smallest
 from opgen.graph.expr import ONE, ZERO, Expr, ceil_div, rewrite, variable
 from opgen.plan import vectors
 from opgen.plan.frames import FEWEST_SIDE_BY_SIDE
@@ -93,7 +93,11 @@ def _lay_out(kernel: Rows) -> _Layout:
     lanes = smallest(choices, lambda lanes: count < lanes * usual_items + 1)
     if not holds(count < lanes * most_items + 1) or any(each.follows for each in kernel.accumulators):
         return _Layout(width, lanes, usual_items, False)
-    return _Layout(width, lanes, _fewest_items(count, lanes, most_items), True)
+    items = _fewest_items(count, lanes, most_items)
+    # Two items would leave a quarter of the lanes idle, as at the common widths 768 and 3072.
+    if items == 2 and lanes > fewest_lanes and holds(count < lanes // 2 * 3 + 1):
+        lanes, items = lanes // 2, 3
+    return _Layout(width, lanes, items, True)
 
 
 def _side_by_side(kernel: Rows, workspace: Workspace) -> Step:
@@ -126,7 +130,7 @@ def _side_by_side(kernel: Rows, workspace: Workspace) -> Step:
         ),
         [Launch("rows", ceil_div(rows, threads // lanes * width), threads)],
         {"rows": rows, "columns": kernel.columns},
-        {"VEC": width, "resident": is_resident, "side_by_side": side, "ragged": False},
+        {"VEC": width, "resident": is_resident, "side_by_side": side, "ragged": False, "is_exact": False},
         {"LANES": lanes, "ROW_ITEMS": items},
     )
 
@@ -171,5 +175,7 @@ def schedule_rows(kernel: Rows, workspace: Workspace) -> list[Step]:
         sizes["row_step"] = blocks * layout.block_rows
     launch = Launch("rows", blocks, layout.block_rows * layout.lanes)
     settings = {"VEC": layout.width, "resident": layout.is_resident, "side_by_side": 0, "ragged": chosen is not plain}
-    settings["SIDE"] = layout.side
+    # For so short a row, finding out which items are live would be much of the work.
+    is_exact = layout.lanes == 1 and equal(kernel.columns, layout.items * layout.width)
+    settings |= {"SIDE": layout.side, "is_exact": is_exact}
     return [Step("rows", chosen, [launch], sizes, settings, {"LANES": layout.lanes, "ROW_ITEMS": layout.items})]

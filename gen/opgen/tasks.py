@@ -1,17 +1,17 @@
 """The things that an op can be asked to compute, each as nodes of its graph."""
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Protocol
 
 from opgen import dtypes
-from opgen.gradient import derive
+from opgen.gradient import derive, masks
 from opgen.graph import elementwise, views
 from opgen.graph.arguments import Layout, Source, Standin, members
 from opgen.graph.assumptions import current, holds
 from opgen.graph.dag import walk
 from opgen.graph.expr import ONE, Expr
-from opgen.graph.node import REDUCING, Node, shown
+from opgen.graph.node import REDUCING, Input, Node, shown
 from opgen.graph.trace import Graph, shape_of
 
 # Arguments besides the spec's own have a colon in their names, which no spec can use.
@@ -109,13 +109,18 @@ def differentiable_outputs(graph: Graph, wanted: Iterable[str]) -> dict[str, Nod
     }
 
 
-def read_by_backward(graph: Graph, wrt: Iterable[str], at_hand: Container[str] | None = None) -> dict[str, Node]:
-    """By name, what the gradients of `wrt` read: inputs, and such results of the forward pass as are `at_hand`."""
+def _gradients(graph: Graph, wrt: Iterable[str]) -> tuple[Collection[Node], Collection[Node]]:
+    """Those of `wrt` if every output has one, and the outputs' own."""
     wanted = _input_leaves(graph, wrt)
     seeds = {leaf: derive.seed_of(leaf, node) for leaf, node in differentiable_outputs(graph, wanted).items()}
+    return derive.gradients(graph, seeds, wanted).values(), seeds.values()
+
+
+def read_by_backward(graph: Graph, wrt: Iterable[str], at_hand: Container[str] | None = None) -> dict[str, Node]:
+    """By name, what the gradients of `wrt` read: inputs, and such results of the forward pass as are `at_hand`."""
     kept = {node: name for name, node in derive.keepable(graph).items() if at_hand is None or name in at_hand}
     names = {node: name for node, name in kept.items() if node.op != "fill"} | _arriving_inputs(graph)
-    read = walk(derive.gradients(graph, seeds, wanted).values(), names.__contains__)
+    read = walk(_gradients(graph, wrt)[0], names.__contains__)
     return {names[node]: node for node in read if node in names}
 
 
@@ -126,6 +131,12 @@ def _without_tiny_rows(graph: Graph, wrt: Iterable[str], read: dict[str, Node]) 
     tiny = {name for name, x in along_rows.items() if sizes == {x.size} and holds(x.shape[1] < LONGEST_REDONE_ROW + 1)}
     fewer = read_by_backward(graph, wrt, read.keys() - tiny) if tiny else read
     return fewer if fewer.keys() <= read.keys() else read
+
+
+def _packed_mask(graph: Graph, wrt: Iterable[str]) -> dict[str, Node]:
+    """At most one. The arrays behind it stay saved, for a `dy` in another order and for higher derivatives."""
+    found = list(masks.sufficient(graph, *_gradients(graph, wrt)).items())
+    return {name: masks.packed(mask) for name, mask in found[:1]}
 
 
 def saved_name(graph: Graph, result: str) -> str:
@@ -162,7 +173,8 @@ class Forward:
                 else:
                     results.append(update_of(graph, leaf) if output.in_place else Result(leaf, node, node.dtype))
         read = read_by_backward(graph, self.wrt) if self.wrt else {}
-        read = read if self.is_traced else _without_tiny_rows(graph, self.wrt, read)
+        if read and not self.is_traced:
+            read = _without_tiny_rows(graph, self.wrt, read) | _packed_mask(graph, self.wrt)
         results += [Result(name, node, node.dtype) for name, node in read.items() if node.op not in ("input", "stored")]
         return Goal(results, _arriving_inputs(graph), frozenset(read))
 
@@ -198,6 +210,11 @@ class Backward:
         reductions = {name: node for node, name in arriving.items() if node.op in REDUCING}
         seeds = _seeds(differentiable_outputs(graph, wanted), 1, arriving)
         gradients = derive.gradients(graph, seeds, wanted)
+        for name, mask in masks.sufficient(graph, gradients.values(), seeds.values()).items():
+            if _layout(name) is not None:
+                bits = Node.make("input", (), masks.packed(mask).shape, "uint8", Input(name))
+                _expect(name, bits, [bits.dtype])
+                gradients, arriving[bits] = masks.reading(bits, mask, gradients), name
         if more := [(reductions[name], seed) for name, seed in _seeds(reductions, 1, arriving).items()]:
             added = derive.derived(more, [graph.input_leaves[leaf] for leaf in wanted])
             gradients = {

@@ -73,6 +73,9 @@ class Node(Interned):
         node.shape = shape
         return node
 
+    def with_args(self, args: Iterable["Node"]) -> "Node":
+        return Node.make(self.op, args, self.shape, self.dtype, self.attr)
+
     @property
     def ndim(self) -> int:
         return len(self.shape)

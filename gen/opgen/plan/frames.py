@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from opgen import dtypes
 from opgen.graph import expr
-from opgen.graph.assumptions import divides, holds
+from opgen.graph.assumptions import divides, equal, holds
 from opgen.graph.dag import walk
 from opgen.graph.expr import ONE, ZERO, Expr, variable
 from opgen.graph.node import Node
@@ -54,6 +54,12 @@ class Frame:
 
     def copy(self) -> "Frame":
         return replace(self, accumulators=dict(self.accumulators), stores=list(self.stores), shifts=dict(self.shifts))
+
+    def spans(self, size: Expr) -> bool:
+        """Whether it has `size` elements, also where its rows are cut from that many, as by `reshape(-1, 8)`."""
+        row_size = self.columns * self.inner
+        is_cut = self.rows.op == "extent" and self.rows.args[0] is size // row_size
+        return size is self.rows * row_size or (is_cut and equal(size % row_size, 0))
 
     def fits(self, pending: Expr) -> bool:
         """Whether the reduction is over this frame's groups, and is read at the frame's own position."""

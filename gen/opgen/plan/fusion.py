@@ -189,7 +189,7 @@ class Fusion:
 
     def _add(self, frame: Frame, target: Target) -> bool:
         node = target.node
-        per_column = node.size is frame.rows * frame.columns * frame.inner
+        per_column = frame.spans(node.size)
         if not per_column and (node.size is not frame.rows * frame.inner or frame.anchor is None):
             return False
         # A reduction's results stay in their own order, and the store does any transposing.

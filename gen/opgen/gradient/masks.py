@@ -1,0 +1,68 @@
+"""Gradients that need only one bit of each element, as that of `maximum(x, 0)` does.
+
+The forward pass packs these bits, so that the backward pass reads them in place of a whole array.
+"""
+
+from collections.abc import Collection, Mapping
+
+from opgen import dtypes
+from opgen.functions import FUNCTIONS
+from opgen.graph import reductions, views
+from opgen.graph.assumptions import current, divides, holds, settled
+from opgen.graph.dag import walk
+from opgen.graph.elementwise import cast, on_arrays, where
+from opgen.graph.expr import index
+from opgen.graph.node import ALWAYS, Node, full, iota
+from opgen.graph.trace import Graph
+
+# Below this the arrays stay in the cache, and one more allocation costs as much as it saves.
+FEWEST_ELEMENTS = 2**23
+BITS = index(8)
+_ELEMENTWISE = frozenset({*FUNCTIONS, "input", "fill", "cast", "stop", "stored"})
+
+
+def _can_pack(graph: Graph, gradients: Collection[Node]) -> bool:
+    """Whether the bits can be made in the outputs' own kernel, and read without changing the order of any array."""
+    sizes = {node.size for node in (*graph.input_leaves.values(), *graph.output_leaves.values())}
+    if len(sizes) > 1 or any(node.op not in _ELEMENTWISE for node in walk([*graph.output_leaves.values(), *gradients])):
+        return False
+    is_contiguous = all(getattr(each, "strides", None) is None for each in current().leaves.values())
+    return is_contiguous and all(holds(size >= FEWEST_ELEMENTS) and divides(BITS.attr, size) for size in sizes)
+
+
+def sufficient(graph: Graph, gradients: Collection[Node], seeds: Collection[Node]) -> dict[str, Node]:
+    """By name, the masks through each of which `gradients` see all that they need of the op's float arrays."""
+    if not _can_pack(graph, gradients):
+        return {}
+    # For what rests on such an array: the masks that lie on every path to one.
+    between: dict[Node, frozenset[Node]] = {}
+    rests_on_seed: dict[Node, bool] = {}
+    for node in walk(gradients, lambda node: node.op == "stored"):
+        rests_on_seed[node] = node in seeds or any(map(rests_on_seed.get, node.args))
+        if node.op in ("input", "stored"):
+            between |= {node: frozenset()} if dtypes.is_float(node.dtype) and node not in seeds else {}
+        elif below := [between[arg] for arg in node.args if arg in between]:
+            is_mask = node.dtype == "bool" and not rests_on_seed[node]
+            between[node] = frozenset.intersection(*below) | frozenset([node] if is_mask else [])
+    paths = [between[node] for node in gradients if node in between]
+    # A name that follows from the formula cannot be taken for that of another mask.
+    return {f"mask.{node.digest:08x}": node for node in between if all(node in path for path in paths)}
+
+
+def _weights() -> Node:
+    return on_arrays("left_shift", full(1, "int32"), cast(iota(BITS), "int32"))
+
+
+def packed(mask: Node) -> Node:
+    bits = where(views.reshape(mask, (settled(mask.size // BITS), BITS)), _weights(), full(0, "int32"))
+    return cast(reductions.along_axes(bits, ALWAYS, "sum", [1]), "uint8")
+
+
+def reading(bits: Node, mask: Node, gradients: Mapping[str, Node]) -> dict[str, Node]:
+    """`gradients` with `mask` taken from `bits`, which hold what `packed` gives."""
+    unpacked = views.reshape(cast(on_arrays("bitwise_and", bits, _weights()), "bool"), mask.shape)
+    new = {mask: unpacked}
+    for node in walk(gradients.values(), new.__contains__):
+        if node is not mask:
+            new[node] = node.with_args(map(new.__getitem__, node.args))
+    return {leaf: new[node] for leaf, node in gradients.items()}

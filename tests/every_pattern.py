@@ -14,6 +14,7 @@ import test_neighbours as neighbours
 import test_optimizers as optimizers
 from helpers import ROOT, fresh, integers, normal
 from opgen import ops
+from opgen.gradient import masks
 from opgen.plan import frames, staging
 from opgen.plan.patterns import sort
 
@@ -46,6 +47,11 @@ def good_calls(on):
     on(ops.relu, normal((2050, 3)).T, out=normal((3, 2050)))
     on(ops.softplus, normal((300, 40), "float64").T, out=np.empty((40, 300)))
     on(ops.logsumexp, normal((1100, 100)), 0)
+    # Tiles filled in vectors, tiles for a column's costly value, and a mask's bits.
+    on(ops.eltwise, [normal((72, 136), "float16"), *normal((2, 136, 72), "float16").mT])
+    on.gradients(opgen.load(ROOT / "tests/fixtures/derived_log_softmax.yaml"), normal((1100, 37)), 0)
+    with mock.patch.object(masks, "FEWEST_ELEMENTS", 0):
+        on.gradients(fresh("leaky_relu"), normal((67, 40)))
     # A scatter by segment ids, and a lookup by a scatter's own index.
     on.gradients(ops.segment_softmax, normal((300, 3)), np.array([0, 0, 7, 290]))
     on(
@@ -65,7 +71,7 @@ def good_calls(on):
     # Copies in scratch memory: of a scatter's transposed operand and result, of few long rows, of gathered rows.
     with mock.patch.object(staging, "FEWEST_ELEMENTS", 0):
         on(fresh("index_add"), normal((33, 301)), integers(301, 5001), normal((33, 5001)), axis=1)
-        on(fresh("log_softmax"), normal((32771, 9)).T)
+        on.gradients(fresh("rms_norm"), normal((32771, 9)).T)
         springs = np.arange(40).reshape(20, 2) % 9
         on(opgen.load(ROOT / "examples/specs/spring_forces.yaml"), normal((9, 3)), springs, normal(20))
     # Rows side by side; a stencil's neighbours, and interleaved pairs.

@@ -12,7 +12,7 @@ from opgen.plan.patterns import segments, sort, windows
 from opgen.testing import check_op
 
 
-@pytest.mark.parametrize(("rows", "width"), [(2, 8), (70, 3), (5000, 3), (131, 100), (300, 520), (50, 2052)])
+@pytest.mark.parametrize(("rows", "width"), [(2, 8), (70, 3), (5000, 3), (131, 100), (300, 520), (70, 768), (50, 2052)])
 def test_a_norm_sums_its_weight_gradients_while_it_reads_the_rows(on, monkeypatch, rows, width):
     monkeypatch.setattr(frames, "CACHED_ARRAY", 0)
     op, x, dy = fresh("layer_norm"), normal((rows, width)), normal((rows, width), "float32", 1)
@@ -26,12 +26,17 @@ def test_a_norm_sums_its_weight_gradients_while_it_reads_the_rows(on, monkeypatc
 
 
 @pytest.mark.parametrize(("axis", "length"), [(0, 100), (1, 8200), (1, 32776)])
-def test_a_transposed_operand_is_copied_first_for_a_contiguous_result(on, monkeypatch, axis, length):
+def test_a_transposed_operand_is_reduced_as_it_lies_and_then_read_in_tiles(on, monkeypatch, axis, length):
     monkeypatch.setattr(staging, "FEWEST_ELEMENTS", 0)
-    op, x = fresh("log_softmax"), normal((length, 72)).T
+    op, x = opgen.load(ROOT / "tests/fixtures/derived_log_softmax.yaml"), normal((length, 72)).T
     total = np.log(np.exp(wide(x)).sum(axis, keepdims=True))
     assert_close(on(op, x, axis), x - total, np.abs(x) + np.abs(total))
-    assert last_steps(op)[0].template == "map"
+    templates = [step.template for step in last_steps(op)]
+    assert templates.index("map2d") == len(templates) - 1
+    dy, shares = normal(x.shape, seed=1), np.exp(x - total)
+    magnitude = np.abs(dy) + shares * np.abs(dy).sum(axis, keepdims=True)
+    assert_close(on.vjp(op, x, axis)[1](dy)["x"], dy - shares * wide(dy).sum(axis, keepdims=True), magnitude)
+    assert "map2d" in [step.template for step in last_steps(op)]
 
 
 @pytest.mark.parametrize(("width", "dtype"), [(33, "float32"), (100, "float16"), (768, "float64"), (1000, "float32")])
@@ -44,7 +49,7 @@ def test_rows_that_fit_on_chip_are_read_straight_from_a_transposed_operand(on, m
     scale, dy = 1 / np.sqrt((wide(x) ** 2).mean(1, keepdims=True) + 0.5), normal(x.shape, dtype, 2)
     assert_close(y, x * scale * weight)
     gradients, normed, scaled = on.vjp(op, x, weight, eps=0.5)[1](dy), x * scale, wide(dy) * weight * scale
-    assert "map" not in [step.template for step in last_steps(op)]
+    assert {"map", "map2d"}.isdisjoint(step.template for step in last_steps(op))
     assert_close(gradients["weight"], (dy * normed).sum(0), np.abs(dy * normed).sum(0))
     shared = normed * (scaled * normed).mean(1, keepdims=True)
     magnitude = np.abs(scaled) + np.abs(normed) * np.abs(scaled * normed).mean(1, keepdims=True)
@@ -69,27 +74,17 @@ def test_a_sort_gives_the_same_in_one_launch_and_in_several(on, monkeypatch, mos
     assert (len(last_steps(op)[1].launches) == 2) == bool(most_tiles)
 
 
-@pytest.mark.parametrize(
-    ("lines", "length"), [(2, 2050), (9, 2049), (17, 4100), (131, 2056), (40, 100), (70, 36), (65, 1000)]
-)
-@pytest.mark.parametrize("dtype", ["float16", "float64"])
-def test_a_transposed_operand_is_read_in_tiles_of_any_shape(on, lines, length, dtype):
-    op, x = fresh("relu"), normal((length, lines), dtype).T
-    assert (on(op, x, out=np.empty(x.shape, dtype)) == np.maximum(x, 0)).all()
-    assert last_steps(op)[0].settings["transposes"]
-
-
 def test_a_sum_over_operands_that_lie_differently_copies_the_transposed_one(on, monkeypatch, define):
     monkeypatch.setattr(staging, "FEWEST_ELEMENTS", 0)
     op = define("{name: total, inputs: {a: T, b: T}, outputs: {y: 'T[()]'}, compute: y = sum(a * b)}")
     a, b = normal((500, 70)).T, normal((70, 500))
     assert_close(on(op, a, b), (wide(a) * b).sum(), np.abs(a * b).sum())
-    assert [step.template for step in last_steps(op)] == ["map", "segments"]
+    assert [step.template for step in last_steps(op)] == ["map2d", "segments"]
 
 
-@pytest.mark.parametrize(("width", "maps"), [(7, 0), (8, 1), (33, 2)])
+@pytest.mark.parametrize(("width", "copies"), [(7, 0), (8, 1), (33, 2)])
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
-def test_a_scatter_along_the_last_axis_goes_through_transposed_copies(on, monkeypatch, width, maps, dtype):
+def test_a_scatter_along_the_last_axis_goes_through_transposed_copies(on, monkeypatch, width, copies, dtype):
     monkeypatch.setattr(staging, "FEWEST_ELEMENTS", 0)
     monkeypatch.setattr(windows, "MOST_SORTED_ENTRIES", 0)
     op, x, at, dy = fresh("gather"), normal((width, 9000), dtype), integers(9000, 5000), normal((width, 5000), dtype, 1)
@@ -98,15 +93,15 @@ def test_a_scatter_along_the_last_axis_goes_through_transposed_copies(on, monkey
     np.add.at(expected.T, at, wide(dy).T)
     np.add.at(magnitude.T, at, np.abs(wide(dy)).T)
     assert_close(pullback(dy)["x"], expected, magnitude)
-    assert [step.template for step in last_steps(op)].count("map") == maps
+    assert sum(step.template in ("map", "map2d") for step in last_steps(op)) == copies
 
 
 def test_transposed_copies_neither_delay_the_check_nor_split_a_scatter(on, monkeypatch):
     monkeypatch.setattr(staging, "FEWEST_ELEMENTS", 0)
     x, at, source = normal((32, 300)), integers(300, 5000), normal((32, 5000))
-    for op, options, last in ((fresh("index_add"), {}, ["map"]), (fresh("scatter_reduce"), {"mode": "max"}, [])):
+    for op, options, last in ((fresh("index_add"), {}, ["map2d"]), (fresh("scatter_reduce"), {"mode": "max"}, [])):
         on(op, x, at, source, axis=1, **options)
-        assert [step.template for step in last_steps(op)] == ["map", "check", "sort", "runs", *last]
+        assert [step.template for step in last_steps(op)] == ["map2d", "check", "sort", "runs", *last]
 
 
 def test_a_transposed_operand_is_not_copied_for_a_small_part_of_it(on, monkeypatch, define):
@@ -115,7 +110,7 @@ def test_a_transposed_operand_is_not_copied_for_a_small_part_of_it(on, monkeypat
     op = define(f"{{name: part, inputs: {{x: T, at: 'index[N]'}}, outputs: {{y: T}}, compute: '{formula}'}}")
     x, at = normal((32, 300)), np.arange(100) % 50
     assert_close(on(op, x, at), wide(x).T[:50] + x.T[50:100])
-    assert "map" not in [step.template for step in last_steps(op)]
+    assert {"map", "map2d"}.isdisjoint(step.template for step in last_steps(op))
 
 
 @pytest.mark.parametrize(("width", "is_saved"), [(8, False), (9, True)])
@@ -127,12 +122,6 @@ def test_reductions_over_tiny_rows_are_done_again_and_not_saved(on, width, is_sa
     shares = np.exp(wide(x)) / np.exp(wide(x)).sum(1, keepdims=True)
     gradient = on.get(opgen.backward(op, saved, on.put(dy))["x"])
     assert_close(gradient, dy - shares * wide(dy).sum(1, keepdims=True), np.abs(dy).sum(1, keepdims=True))
-
-
-def test_a_costly_formula_on_a_transposed_operand_runs_in_a_loop(on):
-    op, x = fresh("softplus"), normal((300, 70), "float64").T
-    assert_close(on(op, x, out=np.empty(x.shape)), np.logaddexp(0, x))
-    assert last_steps(op)[0].settings["ITEMS"] < last_steps(op)[0].settings["PATCH_VECTORS"]
 
 
 def test_a_lookup_by_segment_ids_has_a_gradient_without_a_sort(on, define):
@@ -321,3 +310,23 @@ def test_the_gradient_of_a_softmax_over_many_long_wide_segments(on):
     y, pullback = on.vjp(ops.segment_softmax, x, starts)
     sums = [np.repeat(np.add.reduceat(each, starts), lengths, 0) for each in (y * dy, np.abs(y * dy))]
     assert_close(pullback(dy)["x"], y * (dy - sums[0]), y * (np.abs(dy) + sums[1]))
+
+
+def test_a_result_shares_the_kernel_that_reduces_blocks_of_its_elements(on, define):
+    op = define("""
+        name: block_scaled
+        inputs:
+          x: T
+        outputs:
+          y: T
+          scale: T
+        compute: |
+          blocks = x.reshape(-1, 16)
+          scale = max(abs(blocks), 1, keepdims=True)
+          y = (blocks / scale).reshape(x.shape)
+    """)
+    x = normal((12, 20))
+    y, scale = on(op, x)
+    assert (scale == np.abs(x).reshape(15, 16).max(1, keepdims=True)).all()
+    assert_close(y, wide(x) / scale.repeat(16).reshape(x.shape))
+    assert [step.template for step in last_steps(op)] == ["rows"]

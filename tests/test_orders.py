@@ -67,7 +67,7 @@ def test_out_may_lie_either_way(on, out_order):
     out = on.put(lying_in(out_order, normal(x.shape)))
     op(on.put(x), out=out)
     assert_equal(on.get(out), np.maximum(x, 0))
-    assert last_steps(op)[0].settings["transposes"] == (out_order == (0, 1))
+    assert last_steps(op)[0].template == ("map2d" if out_order == (0, 1) else "map")
 
 
 def test_an_update_in_place_goes_straight_through_transposed_arrays(on):

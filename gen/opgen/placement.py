@@ -10,7 +10,7 @@ from opgen.graph.views import Order
 from opgen.plan import memory
 from opgen.plan.aliasing import Overlaps
 from opgen.plan.fusion import Target
-from opgen.plan.orders import in_order, shared_orders
+from opgen.plan.orders import reducing_in_order, shared_orders, stored_in_order
 from opgen.tasks import Goal, Result
 
 
@@ -45,4 +45,6 @@ def place(graph: Graph, goal: Goal, overlaps: Overlaps) -> Placement:
     shared = shared_orders(targets, stored, results_follow=goal.orders is None)
     if goal.orders is None:
         orders = {e.name: shared[e.node.shape] for e in goal.computed if e.given is None and e.node.shape in shared}
-    return Placement(stored, in_order(targets, stored, shared, graph.labels) if shared else targets, orders)
+    if shared:
+        targets = [stored_in_order(each, shared) for each in reducing_in_order(targets, stored, shared, graph.labels)]
+    return Placement(stored, targets, orders)

@@ -74,6 +74,13 @@ class Map(Kernel):
 
 
 @dataclass(kw_only=True)
+class Tiled(Kernel):
+    """A map over rows and columns, whose formulas may read operands from tiles in shared memory."""
+
+    tiles: dict[Expr, Expr]  # by the variable that stands for a tile, what fills it
+
+
+@dataclass(kw_only=True)
 class Rows(Kernel):
     """Reductions along each row, where later ones and the stores may use earlier ones."""
 

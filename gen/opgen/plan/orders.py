@@ -4,7 +4,7 @@ Where all arrays of one shape lie alike, results of that shape do so too, and re
 """
 
 import itertools
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from opgen.graph import views
@@ -33,21 +33,30 @@ def _repeats_elements(storage: Storage) -> bool:
     return any(stride is ZERO and size is not ONE for size, stride in zip(storage.shape, storage.strides, strict=True))
 
 
+def _nodes(targets: Iterable[Target], stored: Container[Node]) -> list[Node]:
+    return walk([node for each in targets for node in (each.node, each.condition) if node], stored.__contains__)
+
+
+def agreed_orders(arrays: Iterable[Storage]) -> dict[Shape, Order]:
+    """By shape, the unusual orders that all of `arrays` agree on."""
+    found: dict[Shape, set[Order]] = {}
+    for storage in itertools.filterfalse(_repeats_elements, arrays):
+        found.setdefault(storage.shape, set()).add(_order_of(storage))
+    return {shape: order for shape, (order, *others) in found.items() if order and not others}
+
+
 def shared_orders(
     targets: Sequence[Target], stored: Mapping[Node, Storage], results_follow: bool
 ) -> dict[Shape, Order]:
-    """By shape, the unusual orders that all arrays agree on. With `results_follow`, new results have no say."""
+    """Those of operands and results together. With `results_follow`, new results have no say."""
     votes = [target.storage for target in targets if not (results_follow and target.storage.buffer.is_result)]
     for target in targets:
-        nodes = walk(filter(None, (target.node, target.condition)), stop=stored.__contains__)
+        nodes = _nodes([target], stored)
         votes += [stored[node] for node in nodes if node in stored]
         # PyTorch's users count on such results being contiguous.
         if any(node.op in REDUCING and node not in stored for node in nodes):
             votes.append(contiguous(target.storage.buffer, target.storage.shape))
-    found: dict[Shape, set[Order]] = {}
-    for storage in itertools.filterfalse(_repeats_elements, votes):
-        found.setdefault(storage.shape, set()).add(_order_of(storage))
-    return {shape: order for shape, (order, *others) in found.items() if order and not others}
+    return agreed_orders(votes)
 
 
 def _turned(node: Node, orders: Mapping[Shape, Order]) -> Node:
@@ -64,25 +73,25 @@ def _turned(node: Node, orders: Mapping[Shape, Order]) -> Node:
     return views.reshape(views.transpose(result, views.inverse_order(order)), node.shape)
 
 
-def in_order(
+def reducing_in_order(
     targets: Sequence[Target], stored: Container[Node], orders: Mapping[Shape, Order], labels: dict[Node | Expr, str]
 ) -> list[Target]:
-    """The same work, with axes in the order of `orders`. Labels follow their values."""
+    """The same work, with reductions going through their operands in `orders`. Labels follow their values."""
     new: dict[Node, Node] = {}
-    for node in walk([node for each in targets for node in (each.node, each.condition) if node], stored.__contains__):
+    for node in _nodes(targets, stored):
         new[node] = node
         if node not in stored:
-            rebuilt = Node.make(node.op, map(new.__getitem__, node.args), node.shape, node.dtype, node.attr)
+            rebuilt = node.with_args(map(new.__getitem__, node.args))
             new[node] = _turned(rebuilt, orders) if node.op == "reduce" else rebuilt
         if node in labels:
             labels.setdefault(new[node], labels[node])
+    return [replace(each, node=new[each.node], condition=each.condition and new[each.condition]) for each in targets]
 
-    def moved(target: Target) -> Target:
-        node, storage = new[target.node], target.storage
-        if not (order := orders.get(storage.shape)) or target.condition:
-            return replace(target, node=node, condition=target.condition and new[target.condition])
-        storage = contiguous(storage.buffer, storage.shape, order) if storage.buffer.is_result else storage
-        storage = Storage(storage.buffer, permuted(storage.shape, order), permuted(storage.strides, order))
-        return replace(target, node=views.transpose(node, order), storage=storage, is_in_order=True)
 
-    return list(map(moved, targets))
+def stored_in_order(target: Target, orders: Mapping[Shape, Order]) -> Target:
+    storage = target.storage
+    if not (order := orders.get(storage.shape)) or target.condition:
+        return target
+    storage = contiguous(storage.buffer, storage.shape, order) if storage.buffer.is_result else storage
+    storage = Storage(storage.buffer, permuted(storage.shape, order), permuted(storage.strides, order))
+    return replace(target, node=views.transpose(target.node, order), storage=storage, is_in_order=True)

@@ -16,7 +16,9 @@ from opgen.plan.fusion import Fusion, Target
 from opgen.plan.kernels import Kernel, Map, Rows, Runs, Segments, Sort, Test
 from opgen.plan.lower import Lowering
 from opgen.plan.memory import Buffer, Storage, on_device
+from opgen.plan.orders import agreed_orders, reducing_in_order
 from opgen.plan.patterns.map import check_blocks, schedule_checks, schedule_map
+from opgen.plan.patterns.map2d import schedule_map2d
 from opgen.plan.patterns.rows import schedule_rows
 from opgen.plan.patterns.runs import schedule_few, schedule_runs
 from opgen.plan.patterns.segments import schedule_segments
@@ -42,8 +44,9 @@ class Plan:
 def plan(
     targets: Sequence[Target],
     stored: Mapping[Node, Storage],
-    labels: Mapping[Node | Expr, str],
+    labels: dict[Node | Expr, str],
     overlaps: aliasing.Overlaps,
+    may_turn: bool = True,
 ) -> Plan:
     """`stored` has the nodes that are in memory already, the inputs among them."""
     nodes = walk([node for each in targets for node in (each.node, each.condition) if node], stop=stored.__contains__)
@@ -66,6 +69,9 @@ def plan(
         kernels = early + late
         if not copied and not scattered:
             copied += staging.read_across(kernels, nodes, stored)
+            # No copy is needed where the reductions can follow their operands, and a map transposes after them.
+            if copied and may_turn and (orders := agreed_orders(stored[node] for node in nodes if node in stored)):
+                return plan(reducing_in_order(targets, stored, orders, labels), stored, labels, overlaps, False)
             copied += staging.gathered_at_random(kernels, stored, written_out)
             # An update of some rows needs its scatter in its own kernel.
             scattered += [] if any(each.condition for each in targets) else staging.written_across(kernels)
@@ -149,7 +155,7 @@ def _schedule(work: Sequence[Kernel | tuple[Test, ...]], workspace: Workspace) -
             case tuple():
                 steps += [schedule_checks(kernel)] if kernel else []
             case Map():
-                steps += schedule_map(kernel, workspace)
+                steps += schedule_map2d(kernel, workspace) or schedule_map(kernel, workspace)
             case Rows():
                 steps += schedule_rows(kernel, workspace)
             case Segments():

@@ -111,7 +111,7 @@ def gathered_at_random(kernels: Sequence[Kernel], stored: Container[Node], writt
 
 def _read_across(kernel: Kernel) -> list[Buffer]:
     if isinstance(kernel, Map):
-        # A map transposes in registers, which have no room for a whole stencil.
+        # A map would give each of a stencil's reads a tile of its own.
         loads = [each for each in on_device(kernel.formulas()) if each.op == "load"]
         counts = Counter(each.attr for each in loads if kernel.column in each.variables)
         return [load.attr for load, _ in loads_across_lines(kernel, kernel.column) if counts[load.attr] >= FEWEST_READS]

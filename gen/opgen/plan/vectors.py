@@ -62,18 +62,21 @@ def items_in_flight(kernel: Kernel, width: int) -> int:
     return 4 if width * element_bytes(kernel) > 8 else 8
 
 
+def in_lanes(formulas: list[Expr], along: Expr, extent: Expr, width: int, labels: dict[Expr, str]) -> list[Expr]:
+    """`formulas` with the variable `along` a multiple of `width`, and `along + LANE` in its former place."""
+    if width == 1:
+        return formulas
+    packer = Packer(along, extent, width)
+    formulas = expr.rewrite(formulas, {along: along + LANE}, labels, packer.shared)
+    return expr.rewrite(formulas, {}, labels, packer.loads_in(formulas))
+
+
 def vectorised[K: Kernel](kernel: K, width: int, labels: dict[Expr, str]) -> K:
-    """`kernel` with `column` a multiple of `width`, and `column + LANE` in its former place."""
+    """`kernel` with its columns `in_lanes`."""
     if width == 1:
         return kernel
-
     packer = Packer(kernel.column, kernel.columns, width)
-
-    def widened(formulas: list[Expr]) -> list[Expr]:
-        formulas = expr.rewrite(formulas, {kernel.column: kernel.column + LANE}, labels, packer.shared)
-        return expr.rewrite(formulas, {}, labels, packer.loads_in(formulas))
-
-    result = kernel.rewritten(widened)
+    result = kernel.rewritten(lambda formulas: in_lanes(formulas, kernel.column, kernel.columns, width, labels))
     for at, store in enumerate(result.stores):
         if (
             LANE not in store.condition.variables

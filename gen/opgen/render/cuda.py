@@ -10,9 +10,10 @@ from opgen.dtypes import INDEX, itemsize
 from opgen.graph.dag import walk
 from opgen.graph.expr import ONE, TRUE, ZERO, Expr, apply, const, rewrite
 from opgen.graph.node import Node
-from opgen.plan.kernels import Accumulator, Grouped, Kernel, Map, Rows, Runs, Segments, Sort, Test
+from opgen.plan.kernels import Accumulator, Grouped, Kernel, Map, Rows, Runs, Segments, Sort, Test, Tiled
 from opgen.plan.memory import Buffer, on_device
 from opgen.plan.packs import LANE, WITHIN_ROW
+from opgen.plan.patterns.map2d import ACROSS, DOWN
 from opgen.plan.patterns.step import Step
 from opgen.plan.planner import Plan
 from opgen.render.environment import environment
@@ -145,6 +146,23 @@ def _map(kernel: Map, context: _Context) -> dict[str, Any]:
     length = context.step.sizes.get("row_length")
     by_row_length = "" if length is None else context.symbols.divisor(length, "row_length")
     return {"body": hole.run([], kernel.stores, ""), "by_row_length": by_row_length}
+
+
+def _map2d(kernel: Tiled, context: _Context) -> dict[str, Any]:
+    symbols, per_lane = context.symbols, context.step.settings["FILL_VEC"] != 1
+    names = {tile: symbols.name(tile, tile.attr[0]) for tile in kernel.tiles}
+    variables = {kernel.row: "row[u]", kernel.column: "column[u]", DOWN: "down[u]", ACROSS: "across[u]"}
+    variables |= {_LIVE: "live[u]", **names}
+    place = f"[down[u]{' + w' * per_lane}][across[u]]"
+    fills = [Effect(f"{names[tile]}{place} = {{}};", (fill,), per_lane) for tile, fill in kernel.tiles.items()]
+    # Without a branch for each item, the compiler merges the work that they share.
+    stores = [replace(each, condition=_LIVE & each.condition) for each in kernel.stores]
+    return {
+        "tiles": [{"type": c_type(tile.dtype), "name": name} for tile, name in names.items()],
+        "fill": Hole(symbols, variables, is_branch_free=True).run(fills, (), ""),
+        "body": Hole(symbols, variables, has_eager_lanes=True, is_branch_free=True).run([], stores, ""),
+        "by_tiles_across": symbols.divisor(context.step.sizes["tiles_across"], "tiles_across"),
+    }
 
 
 def _check(tests: Sequence[Test], context: _Context) -> dict[str, Any]:
@@ -330,6 +348,7 @@ def _sort(sort: Sort, context: _Context) -> dict[str, Any]:
 
 _HOLES: dict[str, Callable[[Any, _Context], dict[str, Any]]] = {
     "map": _map,
+    "map2d": _map2d,
     "check": _check,
     "rows": _rows,
     "segments": _segments,

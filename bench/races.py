@@ -127,7 +127,9 @@ def races_of(
     leaves = tree_map_only(Tensor, lambda each: each.detach().requires_grad_(each.is_floating_point()), arrays)
     table_is_read = isinstance(saved[op_of(op).names[0]], Tensor)
     gradient_bytes = bytes_in([each for each in tensors_in(arrays) if each.is_floating_point()])
-    backward_bytes = bytes_in(saved) - unread * table_is_read + bytes_in(dy) + gradient_bytes
+    # A saved mask is read in place of the arrays.
+    read = [each for name, each in saved.items() if name.startswith("mask.")] or saved
+    backward_bytes = bytes_in(read) - unread * table_is_read + bytes_in(dy) + gradient_bytes
     pullbacks = {name: opgen.vjp(op, *view(arrays), **options)[1] for name, view in interfaces.items()}
     if "backward" in passes:
         ours = {name: functools.partial(pullbacks[name], view(seed)) for name, view in interfaces.items()}

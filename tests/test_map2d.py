@@ -58,6 +58,15 @@ def test_an_operand_that_covers_part_of_the_result(on, define, axis):
     assert tiles(op) == 1
 
 
+@pytest.mark.parametrize("order", [(2, 1, 0), (2, 0, 1)])
+def test_a_costly_value_of_a_column_does_not_displace_a_tile(on, define, order):
+    op = define("{name: scaled, inputs: {x: T, w: 'T[C]'}, outputs: {y: T}, compute: y = exp(w) * x}")
+    x = normal((64, 48, 40)).transpose(order)
+    w = normal(x.shape[-1])
+    assert_close(on(op, x, w, out=normal(x.shape)), np.exp(wide(w)) * x)
+    assert tiles(op) == 1
+
+
 def test_transposed_indices_are_checked(on):
     op, x, at = fresh("take_along_axis"), normal((70, 9)), integers(9, (45, 70)).T
     assert_equal(on(op, x, at, out=normal(at.shape)), np.take_along_axis(x, at, 1))

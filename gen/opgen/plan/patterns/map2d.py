@@ -49,14 +49,15 @@ def _costly_calls(kernel: Map) -> list[Expr]:
 
 
 def _in_suitable_rows(kernel: Map, workspace: Workspace) -> Map | None:
-    quotients = [each for each in on_device(kernel.formulas()) if each.op == "quotient"]
-    for columns in (each.args[1] for each in quotients if each.args[0] is kernel.column and each.args[1].on_host):
-        split = _in_rows(kernel, columns, workspace)
-        if _tiled_loads(split) or any(each.variables == {split.column} for each in _costly_calls(split)):
-            spans_sectors = columns * vectors.element_bytes(kernel) >= 2 * SECTOR_BYTES
-            has_many_rows = spans_sectors & (split.rows >= FEWEST_ROWS)
-            if holds(has_many_rows | (columns >= LONG_ROW)) and equal(kernel.columns % columns, 0):
-                return split
+    rows = [each for each in on_device(kernel.formulas()) if each.op == "quotient" and each.args[0] is kernel.column]
+    splits = [_in_rows(kernel, row.args[1], workspace) for row in rows if row.args[1].on_host]
+    transposing = [split for split in splits if _tiled_loads(split)]
+    sharing = [split for split in splits if any(each.variables == {split.column} for each in _costly_calls(split))]
+    for split in transposing + sharing:
+        spans_sectors = split.columns * vectors.element_bytes(kernel) >= 2 * SECTOR_BYTES
+        is_large = (spans_sectors & (split.rows >= FEWEST_ROWS)) | (split.columns >= LONG_ROW)
+        if holds(is_large) and equal(kernel.columns % split.columns, 0):
+            return split
     return None
 
 

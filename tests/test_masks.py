@@ -1,8 +1,12 @@
 """Gradients that read one saved bit for each element, run here on small arrays."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import opgen
@@ -84,6 +88,21 @@ def test_no_bits_are_saved_where_one_mask_is_not_enough(on, define, formula, gra
     assert saved.keys() == {"a", "b"}
 
 
+def test_a_saved_output_is_read_beside_the_bits_that_it_was_made_from(on, define):
+    op = define("""
+        name: counted
+        inputs: {a: T, b: T}
+        outputs: {y: T, n: int8}
+        compute: |
+          n = where(a > 0, where(b > 0, 2, 1), 0)
+          y = where(a > 0, a * n, 0)
+        gradients:
+          a: where(a > 0, dy * n, 0)
+    """)
+    a, b, dy = (normal(24, seed=seed) for seed in range(3))
+    assert_equal(on.vjp(op, a, b)[1]((dy, None))["a"], np.where(a > 0, dy * np.where(b > 0, 2, 1), 0))
+
+
 def test_bits_of_another_size_are_refused(on):
     op = fresh("leaky_relu")
     saved, other = (opgen.forward(op, on.put(normal(size)))[1] for size in (32, 16))
@@ -100,3 +119,23 @@ def test_autograd_takes_first_and_second_derivatives(device, name):
     assert torch.autograd.gradgradcheck(lambda x: op(x) ** 2, x)
     with FlopCounterMode(display=False):
         torch.testing.assert_close(torch.autograd.grad(y, x, x)[0], y)
+
+
+@pytest.mark.parametrize("watched", [{"forward"}, {"backward"}, {"forward", "backward"}])
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_a_dispatch_mode_changes_nothing_that_a_checkpoint_saves(device, watched, order):
+    def mode(name):
+        return FlopCounterMode(display=False) if name in watched else contextlib.nullcontext()
+
+    op, x = fresh("leaky_relu"), torch.randn(8, 24, device=device).permute(order).requires_grad_()
+    with mode("forward"):
+        y = checkpoint(lambda x: op(x, 0.5) ** 2, x, use_reentrant=False)
+    with mode("backward"):
+        y.backward(torch.ones_like(y))
+    torch.testing.assert_close(x.grad, torch.where(x > 0, 2 * x, x / 2))
+
+
+def test_a_recorded_gradient_runs_on_other_strides(device):
+    op, (x, dy) = fresh("relu"), torch.randn(2, 16, 16, device=device)
+    graph = make_fx(lambda x, dy: torch.autograd.grad(op(x), x, dy)[0])(x.clone().requires_grad_(), dy)
+    torch.testing.assert_close(graph(x.T, dy), dy * (x.T > 0))

@@ -109,18 +109,18 @@ def differentiable_outputs(graph: Graph, wanted: Iterable[str]) -> dict[str, Nod
     }
 
 
-def _gradients(graph: Graph, wrt: Iterable[str]) -> tuple[Collection[Node], Collection[Node]]:
-    """Those of `wrt` if every output has one, and the outputs' own."""
+def full_gradients(graph: Graph, wrt: Iterable[str]) -> tuple[dict[str, Node], Collection[Node]]:
+    """By leaf, those of `wrt` if every output has a gradient; and the outputs' gradients."""
     wanted = _input_leaves(graph, wrt)
     seeds = {leaf: derive.seed_of(leaf, node) for leaf, node in differentiable_outputs(graph, wanted).items()}
-    return derive.gradients(graph, seeds, wanted).values(), seeds.values()
+    return derive.gradients(graph, seeds, wanted), seeds.values()
 
 
 def read_by_backward(graph: Graph, wrt: Iterable[str], at_hand: Container[str] | None = None) -> dict[str, Node]:
     """By name, what the gradients of `wrt` read: inputs, and such results of the forward pass as are `at_hand`."""
     kept = {node: name for name, node in derive.keepable(graph).items() if at_hand is None or name in at_hand}
     names = {node: name for node, name in kept.items() if node.op != "fill"} | _arriving_inputs(graph)
-    read = walk(_gradients(graph, wrt)[0], names.__contains__)
+    read = walk(full_gradients(graph, wrt)[0].values(), names.__contains__)
     return {names[node]: node for node in read if node in names}
 
 
@@ -135,7 +135,8 @@ def _without_tiny_rows(graph: Graph, wrt: Iterable[str], read: dict[str, Node]) 
 
 def _packed_mask(graph: Graph, wrt: Iterable[str]) -> dict[str, Node]:
     """At most one. The arrays behind it stay saved, for a `dy` in another order and for higher derivatives."""
-    found = list(masks.sufficient(graph, *_gradients(graph, wrt)).items())
+    gradients, seeds = full_gradients(graph, wrt)
+    found = list(masks.sufficient(graph, gradients.values(), seeds).items())
     return {name: masks.packed(mask) for name, mask in found[:1]}
 
 
@@ -157,6 +158,7 @@ class Forward:
     wrt: tuple[str, ...] = ()
     functional: bool = False  # whether outputs that update an input get arrays of their own instead
     is_traced: bool = False  # whether a graph holds the call, so that sizes must not decide what it saves
+    may_save_mask: bool | None = None  # if it is settled beforehand, and not by the arrays' strides
 
     def goal(self, graph: Graph) -> Goal:
         results = []
@@ -174,7 +176,9 @@ class Forward:
                     results.append(update_of(graph, leaf) if output.in_place else Result(leaf, node, node.dtype))
         read = read_by_backward(graph, self.wrt) if self.wrt else {}
         if read and not self.is_traced:
-            read = _without_tiny_rows(graph, self.wrt, read) | _packed_mask(graph, self.wrt)
+            read = _without_tiny_rows(graph, self.wrt, read)
+            if masks.are_arrays_contiguous() if self.may_save_mask is None else self.may_save_mask:
+                read |= _packed_mask(graph, self.wrt)
         results += [Result(name, node, node.dtype) for name, node in read.items() if node.op not in ("input", "stored")]
         return Goal(results, _arriving_inputs(graph), frozenset(read))
 
@@ -211,7 +215,7 @@ class Backward:
         seeds = _seeds(differentiable_outputs(graph, wanted), 1, arriving)
         gradients = derive.gradients(graph, seeds, wanted)
         for name, mask in masks.sufficient(graph, gradients.values(), seeds.values()).items():
-            if _layout(name) is not None:
+            if _layout(name) is not None and masks.are_arrays_contiguous():
                 bits = Node.make("input", (), masks.packed(mask).shape, "uint8", Input(name))
                 _expect(name, bits, [bits.dtype])
                 gradients, arriving[bits] = masks.reading(bits, mask, gradients), name

@@ -21,13 +21,17 @@ BITS = index(8)
 _ELEMENTWISE = frozenset({*FUNCTIONS, "input", "fill", "cast", "stop", "stored"})
 
 
+def are_arrays_contiguous() -> bool:
+    """The bits lie in the usual order, so that with any other they would be slow to write or to read."""
+    return all(getattr(each, "strides", None) is None for each in current().leaves.values())
+
+
 def _can_pack(graph: Graph, gradients: Collection[Node]) -> bool:
-    """Whether the bits can be made in the outputs' own kernel, and read without changing the order of any array."""
+    """Whether the bits are worth it, and can be made in the outputs' own kernel."""
     sizes = {node.size for node in (*graph.input_leaves.values(), *graph.output_leaves.values())}
     if len(sizes) > 1 or any(node.op not in _ELEMENTWISE for node in walk([*graph.output_leaves.values(), *gradients])):
         return False
-    is_contiguous = all(getattr(each, "strides", None) is None for each in current().leaves.values())
-    return is_contiguous and all(holds(size >= FEWEST_ELEMENTS) and divides(BITS.attr, size) for size in sizes)
+    return all(holds(size >= FEWEST_ELEMENTS) and divides(BITS.attr, size) for size in sizes)
 
 
 def sufficient(graph: Graph, gradients: Collection[Node], seeds: Collection[Node]) -> dict[str, Node]:
@@ -62,7 +66,7 @@ def reading(bits: Node, mask: Node, gradients: Mapping[str, Node]) -> dict[str, 
     """`gradients` with `mask` taken from `bits`, which hold what `packed` gives."""
     unpacked = views.reshape(cast(on_arrays("bitwise_and", bits, _weights()), "bool"), mask.shape)
     new = {mask: unpacked}
-    for node in walk(gradients.values(), new.__contains__):
+    for node in walk(gradients.values(), lambda node: node is mask or node.op == "stored"):
         if node is not mask:
-            new[node] = node.with_args(map(new.__getitem__, node.args))
+            new[node] = node if node.op == "stored" else node.with_args(map(new.__getitem__, node.args))
     return {leaf: new[node] for leaf, node in gradients.items()}

@@ -19,6 +19,7 @@ from opgen.program import Program
 from opgen.render.cuda import Rendered
 from opgen.runtime import nvrtc
 from opgen.spec.model import Spec
+from opgen.tasks import full_gradients
 from opgen.tools import package, samples
 from opgen.tools.printing import Printer
 
@@ -123,7 +124,9 @@ def report(spec: Spec, settings: Sequence[str], arch: str | None, with_cuda: boo
     yield f"\nRegisters are for {arch}." if arch else "\nRegisters and spills need NVRTC; see `opgen doctor`."
     if backward := programs.get("backward"):
         yield Text("\nGradient, without reshapes and broadcasts", "bold")
-        results = {f"d{result.name}": result.node for result in backward.goal.results}
+        with assuming(backward.assumptions):
+            gradients, _ = full_gradients(backward.graph, samples.differentiable_inputs(spec, arguments))
+        results = {f"d{leaf}": node for leaf, node in gradients.items()}
         yield "\n".join(f"  {line}" for line in Printer(backward.graph.labels).lines(results))
     for name, program in programs.items() if with_cuda else ():
         for number, kernel in enumerate(program.kernels, 1):

@@ -16,6 +16,7 @@ import torch
 from torch import SymInt, Tensor
 from torch.autograd import forward_ad
 
+from opgen.gradient.derive import keepable
 from opgen.graph.arguments import Arguments, Layout, Standin, regrouped
 from opgen.graph.assumptions import peek
 from opgen.graph.trace import Graph
@@ -92,7 +93,7 @@ def _task(fields: dict[str, Any]) -> AnyTask:
     if "base" in fields:
         return Higher(_task(fields["base"]), wrt)  # type: ignore[arg-type]
     if "functional" in fields:
-        return Forward(wrt, True, fields.get("is_traced", True))
+        return Forward(wrt, True, fields.get("is_traced", True), fields.get("may_save_mask", False))
     return Backward(wrt, fields["is_trusted"])
 
 
@@ -199,7 +200,9 @@ def _setup_context(ctx: Any, inputs: Operands, output: list[Tensor]) -> None:
             return Derivative(call, names, ())
         # An exported program may need gradients that it was not exported with: those are computed afresh.
         names = [saved_name(graph, name) for name in names]
-        return Derivative(call, names, read_by_backward(graph, needing_gradients(call.tensors(), call.op), names))
+        read = read_by_backward(graph, needing_gradients(call.tensors(), call.op), names)
+        masks = set(names) - keepable(graph).keys()
+        return Derivative(call, names, read.keys() | masks)
 
     ctx.derivative, tensors = _examined(call, derivative), list(call.tensors().values())
     ctx.save_for_backward(*ctx.derivative.pick_saved([*tensors, *output]))
@@ -236,7 +239,11 @@ def _forward_call(op: Op, values: Sequence[Any]) -> Call:
     wrt = needing_gradients(tensors, op) if torch.is_grad_enabled() else ()
     # Plain tensors under a dispatch mode must save what they do without one, or checkpointing would mix them up.
     is_traced = torch._C._is_tracing() or not all(map(has_memory, tensors.values()))
-    return Call(op, Forward(wrt, True, is_traced), (), with_copies_to_save(op, inputs) if wrt else inputs)
+    # What is recorded here may later run on other strides, and must give as many results.
+    may_save_mask = not is_traced and all(each.is_contiguous() for each in tensors.values())
+    return Call(
+        op, Forward(wrt, True, is_traced, may_save_mask), (), with_copies_to_save(op, inputs) if wrt else inputs
+    )
 
 
 def call(op: Op, values: Sequence[Any]) -> list[Any]:

@@ -46,6 +46,28 @@ def test_one_full_graph_serves_every_size(device, backend):
         compiled(weight, gain, indices + 11, offsets)
 
 
+def test_compiled_autograd_goes_back_through_eager_calls(device):
+    torch.compiler.reset()
+    arguments = inputs(device)
+    expected = torch.autograd.grad(layers(*arguments).sum(), arguments[:2])
+    loss = layers(*arguments).sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+        loss.backward()
+    assert_close([each.grad for each in arguments[:2]], expected)
+
+
+def test_vjp_in_a_compiled_function_runs_between_its_graphs(device):
+    def step(x):
+        y, pullback = opgen.vjp(ops.softmax, x * 2)
+        return pullback(y + 1)["x"] * 3
+
+    torch.compiler.reset()
+    compiled = torch.compile(step, backend="aot_eager")
+    for width in (5, 9, 5):
+        x = torch.randn(4, width, device=device)
+        assert_close(compiled(x), step(x))
+
+
 def test_the_very_first_call_may_be_a_compiled_one():
     code = """
         import torch, opgen.ops

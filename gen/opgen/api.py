@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from opgen.errors import SetupError
 from opgen.op import Op, op_of
 from opgen.render.shim import SHIM_FORMAT, shim
+from opgen.runtime.dynamo import is_compiling, outside_graph
 from opgen.spec import reader
 from opgen.spec.model import Spec
 
@@ -48,6 +49,8 @@ def load(path: str | os.PathLike[str]) -> Callable[..., Any]:
 
 def forward(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
     """Calls `op`, and also gives by name what `backward` needs. Arrays that it does not need are not kept."""
+    if is_compiling():
+        return outside_graph(forward)(op, *args, **kwargs)
     inner = op_of(op)
     return inner.forward(inner.bind(*args, **kwargs))
 

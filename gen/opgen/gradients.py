@@ -8,6 +8,7 @@ from opgen.errors import did_you_mean
 from opgen.gradient.derive import seed_name
 from opgen.graph.arguments import regrouped
 from opgen.row_tasks import RowGradients, RowsOfEntries, distinct_names, update_prefix
+from opgen.runtime.dynamo import is_compiling, outside_graph
 from opgen.runtime.keys import reading, without_sizes
 from opgen.runtime.libraries import library_of
 from opgen.runtime.recent import Recent
@@ -66,6 +67,8 @@ class BackwardFunction:
         update: Mapping[str, Any] | None = None,
         is_trusted: bool = False,
     ) -> dict[str, Any]:
+        if is_compiling():
+            return outside_graph(self.__call__)(saved, dy, wrt, into, scale, sparse, update, is_trusted)
         into, update = {} if into is None else into, {} if update is None else update
         try:
             saved, targets, calls = {**self.defaults, **saved}, into.values(), update.items()

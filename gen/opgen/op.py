@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import sys
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from opgen import dtypes
 from opgen.errors import did_you_mean
 from opgen.gradients import BackwardFunction
 from opgen.graph.arguments import Layout, Standin, members, regrouped
+from opgen.runtime.dynamo import is_compiling
 from opgen.runtime.keys import Key, read, reading, without_sizes
 from opgen.runtime.libraries import Detour, library_of
 from opgen.runtime.prepared import Prepared
@@ -19,8 +19,6 @@ from opgen.runtime.recent import Recent
 from opgen.runtime.routine import Routine
 from opgen.spec.model import Spec
 from opgen.tasks import Forward, Task, out_name, saved_name
-
-_modules = sys.modules
 
 
 @dataclass(slots=True)
@@ -82,7 +80,7 @@ class Op:
 
     def call(self, *values: Any) -> Any:
         """`values` has one entry for each parameter, and then `out`."""
-        if (torch := _modules.get("torch")) and torch.compiler.is_dynamo_compiling():
+        if is_compiling():
             from opgen.torch.traced import call_in_graph
 
             return self.packed(call_in_graph(self.spec.text, *values))

@@ -11,6 +11,7 @@ from torch.autograd import forward_ad
 
 from opgen.graph.arguments import Standin, regrouped
 from opgen.op import Op, Route
+from opgen.runtime.dynamo import is_compiling, outside_graph
 from opgen.runtime.keys import Key, reading
 from opgen.runtime.libraries import Detour
 from opgen.runtime.prepared import Prepared
@@ -89,6 +90,8 @@ class OpgenFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        if is_compiling():
+            return outside_graph(OpgenFunction.backward)(ctx, *gradients)
         tape, data = ctx.call
         derivative, saved, latest = tape.derivative, ctx.saved_tensors, tape.backward
         key, addresses, arrays = reading(saved + gradients)

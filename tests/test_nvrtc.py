@@ -66,6 +66,16 @@ def test_accumulators_of_mixed_sizes_fit_in_shared_memory():
         assert nvrtc.compile_cubin(kernel.source, "sm_90")
 
 
+@pytest.mark.parametrize(("dtype", "rows", "columns"), [("float64", 5000, 8), ("float16", 1480, 50257)])
+def test_the_tiles_of_many_transposed_operands_fit_in_shared_memory(dtype, rows, columns):
+    spec = op_of(ops.eltwise).spec
+    xs = [Layout(dtype, (rows, columns)), *[Layout(dtype, (rows, columns), (1, rows))] * 9]
+    arguments = {each.name: each.python_default for each in spec.parameters} | {"xs": xs}
+    (kernel,) = generate(spec, Forward(), arguments).kernels
+    assert kernel.step.template == "map2d"
+    assert "warning" not in nvrtc.resource_report(kernel.source, "sm_90")
+
+
 @pytest.mark.parametrize(("dtype", "width"), [("float32", 3), ("float64", 8), ("float16", 50257), ("float64", 9000)])
 def test_the_assembler_waits_for_every_load(tmp_path, dtype, width):
     wheels = Path(sysconfig.get_path("purelib"), "nvidia")

@@ -44,7 +44,9 @@ def longest_short(entries: int, rows: int, members: int) -> int:
 def tile_size(entries: int, slices: int, groups: int, is_even: int) -> int:
     """Where all segments are known to be long, tiles are made smaller until there are enough to fill the card."""
     to_fill_card = entries * slices // (groups * RESIDENT_THREADS // THREADS) if is_even else ENTRIES_PER_GROUP
-    return max(groups * max(4, min(ENTRIES_PER_GROUP, to_fill_card)), entries * slices // MOST_TILES)
+    # There every tile holds work, so a few more tiles than blocks would take twice as long.
+    most_tiles = RESIDENT_THREADS // THREADS if is_even else MOST_TILES
+    return max(groups * max(4, min(ENTRIES_PER_GROUP, to_fill_card)), entries * slices // most_tiles)
 
 
 def tile_blocks(jobs: int) -> int:

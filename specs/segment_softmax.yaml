@@ -18,7 +18,13 @@ compute: |
   e = exp(x - top[run])
   total = segment_reduce(e, offsets)
   shares = e / total[run]
-  y = where((run < B - 1).reshape(N, *(1,) * (x.ndim - 1)), shares, 0) if include_last_offset else shares
+  kept = (run < B - 1).reshape(N, *(1,) * (x.ndim - 1)) if include_last_offset else True
+  y = where(kept, shares, 0)
+gradients:
+  # The derived one divides every term of its sum, twice.
+  x: |
+    scale = 1 / total[run]
+    where(kept, e * scale * (dy - scatter_reduce(dy * e, run, B)[run] * scale), 0)
 examples:
   - inputs: {x: [7, 7, -3], offsets: [0, 2]}
     outputs: {y: [0.5, 0.5, 1]}

@@ -75,7 +75,7 @@ def good_calls(on):
         springs = np.arange(40).reshape(20, 2) % 9
         on(opgen.load(ROOT / "examples/specs/spring_forces.yaml"), normal((9, 3)), springs, normal(20))
     # Rows side by side; a stencil's neighbours, and interleaved pairs.
-    for shape in ((2, 70, 36), (1, 600, 17)):
+    for shape in ((2, 70, 36), (1, 600, 17), (1, 1000, 16)):
         neighbours.test_the_gradient_of_a_softmax_over_an_outer_axis(on, shape)
     on.gradients(opgen.load(ROOT / "examples/specs/heat_step.yaml"), normal((5, 24)))
     on.gradients(opgen.load(ROOT / "examples/specs/rope.yaml"), normal((3, 2, 8)), np.arange(3))

@@ -124,7 +124,7 @@ def test_rows_along_an_outer_axis_take_one_kernel(on, define, shape, dtype):
     assert [step.template for step in last_steps(op)] == ["rows"]
 
 
-@pytest.mark.parametrize("shape", [(2, 40, 24), (1, 1000, 16), (3, 600, 5)])
+@pytest.mark.parametrize("shape", [(2, 40, 24), (1, 700, 20), (1, 1000, 16), (3, 600, 5)])
 def test_the_gradient_of_a_softmax_over_an_outer_axis(on, shape):
     x, dy = normal(shape), normal(shape, seed=1)
     y = np.exp(wide(x)) / np.exp(wide(x)).sum(1, keepdims=True)

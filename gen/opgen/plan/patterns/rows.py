@@ -18,6 +18,8 @@ MOST_LANES = 1024
 MOST_INTERLEAVED_THREADS = 512
 # A thread of a full block has 64 registers; half of them may hold its part of the row.
 RESIDENT_ELEMENTS = 32
+# Rows side by side gain more from staying there, or from a smaller block, than fuller registers cost them.
+RESIDENT_BESIDE = 48
 # More loads than this, each narrower than it could be, take longer than reading the row again from the cache.
 MOST_NARROW_ITEMS = 12
 # Where rows start inside sectors, each access wastes one, so it should be long.
@@ -112,12 +114,13 @@ def _side_by_side(kernel: Rows, workspace: Workspace) -> Step:
     )
     size = vectors.element_bytes(turned)
     width = next(each for each in (4, 2, 1) if each * size <= ACCESS_BYTES and divides(each, kernel.inner))
-    most_items = max(2, min(16, RESIDENT_ELEMENTS // width // _words(replace(flat, row=row))))
+    words = width * _words(replace(flat, row=row))
+    most_items, streamed_items = (max(2, min(16, each // words)) for each in (RESIDENT_BESIDE, RESIDENT_ELEMENTS))
     side = FEWEST_SIDE_BY_SIDE // min(width, 2)
     choices = [2**power for power in range((MOST_LANES // side).bit_length())]
     lanes = smallest(choices, lambda lanes: kernel.columns < lanes * most_items + 1)
     is_resident = holds(kernel.columns < lanes * most_items + 1)
-    items = _fewest_items(kernel.columns, lanes, most_items)
+    items = _fewest_items(kernel.columns, lanes, most_items) if is_resident else streamed_items
     threads = max(THREADS, lanes * side)
     return Step(
         "rows",

@@ -63,6 +63,14 @@ def test_one_op_serves_sizes_and_orders_with_and_without_bits(on):
         assert gradient.flags.c_contiguous
 
 
+def test_gaps_between_rows_keep_the_bits_and_other_orders_do_not(on):
+    op, whole, dy = fresh("leaky_relu"), normal((12, 15)), normal((12, 12), seed=1)
+    for x, has_bits in (whole[:, 3:], True), (whole[:, 3:].T, False), (whole[::-1, :2:-1].T, False):
+        saved = opgen.forward(op, on.put(x), 0.5)[1]
+        assert (len(saved) == 3) == has_bits
+        assert_equal(on.get(opgen.backward(op, saved, on.put(dy))["x"]), np.where(x > 0, dy, dy / 2))
+
+
 def test_the_bits_serve_some_of_the_inputs_and_add_into_an_array(on, define):
     op = elementwise(define, "maximum(0, a + b)")
     a, b, dy, total = (normal((5, 8), seed=seed) for seed in range(4))
@@ -122,12 +130,12 @@ def test_autograd_takes_first_and_second_derivatives(device, name):
 
 
 @pytest.mark.parametrize("watched", [{"forward"}, {"backward"}, {"forward", "backward"}])
-@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
-def test_a_dispatch_mode_changes_nothing_that_a_checkpoint_saves(device, watched, order):
+@pytest.mark.parametrize("strides", [(24, 1), (30, 1), (1, 8)])
+def test_a_dispatch_mode_changes_nothing_that_a_checkpoint_saves(device, watched, strides):
     def mode(name):
         return FlopCounterMode(display=False) if name in watched else contextlib.nullcontext()
 
-    op, x = fresh("leaky_relu"), torch.randn(8, 24, device=device).permute(order).requires_grad_()
+    op, x = fresh("leaky_relu"), torch.randn(240, device=device).as_strided((8, 24), strides).requires_grad_()
     with mode("forward"):
         y = checkpoint(lambda x: op(x, 0.5) ** 2, x, use_reentrant=False)
     with mode("backward"):

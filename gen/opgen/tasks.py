@@ -177,7 +177,7 @@ class Forward:
         read = read_by_backward(graph, self.wrt) if self.wrt else {}
         if read and not self.is_traced:
             read = _without_tiny_rows(graph, self.wrt, read)
-            if masks.are_arrays_contiguous() if self.may_save_mask is None else self.may_save_mask:
+            if masks.do_strides_descend() if self.may_save_mask is None else self.may_save_mask:
                 read |= _packed_mask(graph, self.wrt)
         results += [Result(name, node, node.dtype) for name, node in read.items() if node.op not in ("input", "stored")]
         return Goal(results, _arriving_inputs(graph), frozenset(read))
@@ -215,7 +215,7 @@ class Backward:
         seeds = _seeds(differentiable_outputs(graph, wanted), 1, arriving)
         gradients = derive.gradients(graph, seeds, wanted)
         for name, mask in masks.sufficient(graph, gradients.values(), seeds.values()).items():
-            if _layout(name) is not None and masks.are_arrays_contiguous():
+            if _layout(name) is not None and masks.do_strides_descend():
                 bits = Node.make("input", (), masks.packed(mask).shape, "uint8", Input(name))
                 _expect(name, bits, [bits.dtype])
                 gradients, arriving[bits] = masks.reading(bits, mask, gradients), name

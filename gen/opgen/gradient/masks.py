@@ -3,15 +3,17 @@
 The forward pass packs these bits, so that the backward pass reads them in place of a whole array.
 """
 
+import itertools
 from collections.abc import Collection, Mapping
 
 from opgen import dtypes
 from opgen.functions import FUNCTIONS
 from opgen.graph import reductions, views
+from opgen.graph.arguments import Source
 from opgen.graph.assumptions import current, divides, holds, settled
 from opgen.graph.dag import walk
 from opgen.graph.elementwise import cast, on_arrays, where
-from opgen.graph.expr import index
+from opgen.graph.expr import ZERO, Expr, all_of, index
 from opgen.graph.node import ALWAYS, Node, full, iota
 from opgen.graph.trace import Graph
 
@@ -21,9 +23,14 @@ BITS = index(8)
 _ELEMENTWISE = frozenset({*FUNCTIONS, "input", "fill", "cast", "stop", "stored"})
 
 
-def are_arrays_contiguous() -> bool:
+def do_strides_descend() -> bool:
     """The bits lie in the usual order, so that with any other they would be slow to write or to read."""
-    return all(getattr(each, "strides", None) is None for each in current().leaves.values())
+    for leaf, layout in current().leaves.items():
+        axes = range(len(getattr(layout, "strides", None) or ()))
+        strides = [Expr.make("scalar", (), dtypes.INDEX, Source(leaf, "strides", axis)) for axis in axes]
+        if not holds(all_of(outer >= inner for outer, inner in itertools.pairwise([*strides, ZERO]))):
+            return False
+    return True
 
 
 def _can_pack(graph: Graph, gradients: Collection[Node]) -> bool:

@@ -240,7 +240,8 @@ def _forward_call(op: Op, values: Sequence[Any]) -> Call:
     # Plain tensors under a dispatch mode must save what they do without one, or checkpointing would mix them up.
     is_traced = torch._C._is_tracing() or not all(map(has_memory, tensors.values()))
     # What is recorded here may later run on other strides, and must give as many results.
-    may_save_mask = not is_traced and all(each.is_contiguous() for each in tensors.values())
+    strides = (list(each.stride()) for each in tensors.values() if not each.is_contiguous())
+    may_save_mask = not is_traced and all(each == sorted(each, reverse=True) for each in strides)
     return Call(
         op, Forward(wrt, True, is_traced, may_save_mask), (), with_copies_to_save(op, inputs) if wrt else inputs
     )

@@ -5,7 +5,7 @@ reductions over the same groups, and every result of its shape. What it needs at
 goes through scratch memory.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from opgen import dtypes
@@ -49,6 +49,11 @@ class Target:
     adds: bool = False
     condition: Node | None = None  # the rows to write, which are those that scatters reach
     is_in_order: bool = False  # whether a kernel must go through `node` as it stands, and not undo a transposition
+
+
+def nodes_under(targets: Iterable[Target], stored: Container[Node]) -> list[Node]:
+    """Operands first, down to those that are `stored`."""
+    return walk([node for each in targets for node in (each.node, each.condition) if node], stored.__contains__)
 
 
 def _without_needless_poison(value: Expr) -> Expr:

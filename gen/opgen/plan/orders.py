@@ -9,12 +9,11 @@ from dataclasses import replace
 
 from opgen.graph import views
 from opgen.graph.assumptions import holds
-from opgen.graph.dag import walk
 from opgen.graph.expr import ONE, ZERO, Expr
 from opgen.graph.node import REDUCING, Node, Shape
 from opgen.graph.reductions import along_axes, reduced_axes
 from opgen.graph.views import Order, permuted
-from opgen.plan.fusion import Target
+from opgen.plan.fusion import Target, nodes_under
 from opgen.plan.memory import Storage, contiguous
 
 
@@ -33,10 +32,6 @@ def _repeats_elements(storage: Storage) -> bool:
     return any(stride is ZERO and size is not ONE for size, stride in zip(storage.shape, storage.strides, strict=True))
 
 
-def _nodes(targets: Iterable[Target], stored: Container[Node]) -> list[Node]:
-    return walk([node for each in targets for node in (each.node, each.condition) if node], stored.__contains__)
-
-
 def agreed_orders(arrays: Iterable[Storage]) -> dict[Shape, Order]:
     """By shape, the unusual orders that all of `arrays` agree on."""
     found: dict[Shape, set[Order]] = {}
@@ -51,7 +46,7 @@ def shared_orders(
     """Those of operands and results together. With `results_follow`, new results have no say."""
     votes = [target.storage for target in targets if not (results_follow and target.storage.buffer.is_result)]
     for target in targets:
-        nodes = _nodes([target], stored)
+        nodes = nodes_under([target], stored)
         votes += [stored[node] for node in nodes if node in stored]
         # PyTorch's users count on such results being contiguous.
         if any(node.op in REDUCING and node not in stored for node in nodes):
@@ -78,7 +73,7 @@ def reducing_in_order(
 ) -> list[Target]:
     """The same work, with reductions going through their operands in `orders`. Labels follow their values."""
     new: dict[Node, Node] = {}
-    for node in _nodes(targets, stored):
+    for node in nodes_under(targets, stored):
         new[node] = node
         if node not in stored:
             rebuilt = node.with_args(map(new.__getitem__, node.args))

@@ -12,7 +12,7 @@ from opgen.graph.lookups import cannot_fail
 from opgen.graph.node import Check, Input, Node
 from opgen.plan import aliasing, staging
 from opgen.plan.column_sums import with_column_sums
-from opgen.plan.fusion import Fusion, Target
+from opgen.plan.fusion import Fusion, Target, nodes_under
 from opgen.plan.kernels import Kernel, Map, Rows, Runs, Segments, Sort, Test
 from opgen.plan.lower import Lowering
 from opgen.plan.memory import Buffer, Storage, on_device
@@ -49,7 +49,7 @@ def plan(
     may_turn: bool = True,
 ) -> Plan:
     """`stored` has the nodes that are in memory already, the inputs among them."""
-    nodes = walk([node for each in targets for node in (each.node, each.condition) if node], stop=stored.__contains__)
+    nodes = nodes_under(targets, stored)
     checks = sorted((n for n in nodes if n.op == "check" and not n.is_empty), key=lambda n: n.attr.kind == "index")
     fallible = [check for check in checks if not cannot_fail(check, stored)]
     repeated, written_out = staging.repeated(nodes, stored), staging.short_sums(nodes, stored)

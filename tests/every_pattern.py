@@ -71,6 +71,7 @@ def good_calls(on):
     # Copies in scratch memory: of a scatter's transposed operand and result, of few long rows, of gathered rows.
     with mock.patch.object(staging, "FEWEST_ELEMENTS", 0):
         on(fresh("index_add"), normal((33, 301)), integers(301, 5001), normal((33, 5001)), axis=1)
+        on(fresh("log_softmax"), normal((32771, 9)).T)
         on.gradients(fresh("rms_norm"), normal((32771, 9)).T)
         springs = np.arange(40).reshape(20, 2) % 9
         on(opgen.load(ROOT / "examples/specs/spring_forces.yaml"), normal((9, 3)), springs, normal(20))

@@ -30,7 +30,8 @@ def test_a_transposed_operand_is_reduced_as_it_lies_and_then_read_in_tiles(on, m
     monkeypatch.setattr(staging, "FEWEST_ELEMENTS", 0)
     op, x = opgen.load(ROOT / "tests/fixtures/derived_log_softmax.yaml"), normal((length, 72)).T
     total = np.log(np.exp(wide(x)).sum(axis, keepdims=True))
-    assert_close(on(op, x, axis), x - total, np.abs(x) + np.abs(total))
+    for each in fresh("log_softmax"), op:
+        assert_close(on(each, x, axis), x - total, np.abs(x) + np.abs(total))
     templates = [step.template for step in last_steps(op)]
     assert templates.index("map2d") == len(templates) - 1
     dy, shares = normal(x.shape, seed=1), np.exp(x - total)
@@ -82,7 +83,7 @@ def test_a_sum_over_operands_that_lie_differently_copies_the_transposed_one(on, 
     assert [step.template for step in last_steps(op)] == ["map2d", "segments"]
 
 
-@pytest.mark.parametrize(("width", "copies"), [(7, 0), (8, 1), (33, 2)])
+@pytest.mark.parametrize(("width", "copies"), [(7, []), (8, ["map"]), (33, ["map2d", "map2d"])])
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_a_scatter_along_the_last_axis_goes_through_transposed_copies(on, monkeypatch, width, copies, dtype):
     monkeypatch.setattr(staging, "FEWEST_ELEMENTS", 0)
@@ -93,7 +94,7 @@ def test_a_scatter_along_the_last_axis_goes_through_transposed_copies(on, monkey
     np.add.at(expected.T, at, wide(dy).T)
     np.add.at(magnitude.T, at, np.abs(wide(dy)).T)
     assert_close(pullback(dy)["x"], expected, magnitude)
-    assert sum(step.template in ("map", "map2d") for step in last_steps(op)) == copies
+    assert [step.template for step in last_steps(op) if step.template in ("map", "map2d")] == copies
 
 
 def test_transposed_copies_neither_delay_the_check_nor_split_a_scatter(on, monkeypatch):

@@ -83,6 +83,12 @@ def test_an_array_plus_its_own_transpose_in_place(on):
     assert_equal(on.get(given), x + x.T)
 
 
+def test_a_costly_float64_formula_on_a_transposed_operand(on):
+    op, x = fresh("softplus"), normal((300, 70), "float64").T
+    assert_close(on(op, x, out=np.empty(x.shape)), np.logaddexp(0, x))
+    assert tiles(op) == 1
+
+
 def test_a_costly_formula_runs_in_a_loop(on, define):
     formula = "sin(tanh(sin(tanh(x))))"
     op, x = (

@@ -52,7 +52,7 @@ def check_linear(on, op, formula, x):
 def test_shifted_indices_need_no_check_and_no_sort(on, define, formula):
     op = define(FORMULA.format(formula))
     check_linear(on, op, formula, whole_numbers((5, 24), "float16"))
-    assert {step.template for step in last_steps(op)} <= {"map", "map2d", "rows", "segments"}
+    assert {step.template for step in last_steps(op)} <= {"map", "rows", "segments"}
     for shape in ((1, 2), (3, 11)):
         check_linear(on, op, formula, whole_numbers(shape))
 

@@ -177,7 +177,8 @@ class Forward:
         read = read_by_backward(graph, self.wrt) if self.wrt else {}
         if read and not self.is_traced:
             read = _without_tiny_rows(graph, self.wrt, read)
-            if masks.do_strides_descend() if self.may_save_mask is None else self.may_save_mask:
+            settled = self.may_save_mask
+            if masks.can_pack(graph) and (masks.do_strides_descend() if settled is None else settled):
                 read |= _packed_mask(graph, self.wrt)
         results += [Result(name, node, node.dtype) for name, node in read.items() if node.op not in ("input", "stored")]
         return Goal(results, _arriving_inputs(graph), frozenset(read))

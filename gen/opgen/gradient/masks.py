@@ -4,16 +4,15 @@ The forward pass packs these bits, so that the backward pass reads them in place
 """
 
 import itertools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from opgen import dtypes
 from opgen.functions import FUNCTIONS
 from opgen.graph import reductions, views
-from opgen.graph.arguments import Source
-from opgen.graph.assumptions import current, divides, holds, settled
+from opgen.graph.assumptions import current, divides, holds, settled, stride_symbols
 from opgen.graph.dag import walk
 from opgen.graph.elementwise import cast, on_arrays, where
-from opgen.graph.expr import ZERO, Expr, all_of, index
+from opgen.graph.expr import Expr, all_of, index
 from opgen.graph.node import ALWAYS, Node, full, iota
 from opgen.graph.trace import Graph
 
@@ -23,27 +22,31 @@ BITS = index(8)
 _ELEMENTWISE = frozenset({*FUNCTIONS, "input", "fill", "cast", "stop", "stored"})
 
 
-def do_strides_descend() -> bool:
+def descend(strides: Iterable[Expr | int]) -> Expr:
     """The bits lie in the usual order, so that with any other they would be slow to write or to read."""
-    for leaf, layout in current().leaves.items():
-        axes = range(len(getattr(layout, "strides", None) or ()))
-        strides = [Expr.make("scalar", (), dtypes.INDEX, Source(leaf, "strides", axis)) for axis in axes]
-        if not holds(all_of(outer >= inner for outer, inner in itertools.pairwise([*strides, ZERO]))):
-            return False
-    return True
+    return all_of(index(outer) >= inner for outer, inner in itertools.pairwise([*strides, 0]))
 
 
-def _can_pack(graph: Graph, gradients: Collection[Node]) -> bool:
-    """Whether the bits are worth it, and can be made in the outputs' own kernel."""
+def do_strides_descend() -> bool:
+    counts = {leaf: len(getattr(layout, "strides", None) or ()) for leaf, layout in current().leaves.items()}
+    return all(holds(descend(stride_symbols(leaf, count))) for leaf, count in counts.items())
+
+
+def _is_elementwise(nodes: Iterable[Node]) -> bool:
+    return all(node.op in _ELEMENTWISE for node in walk(nodes))
+
+
+def can_pack(graph: Graph) -> bool:
+    """Whether bits would be worth it, and can be made in the outputs' own kernel."""
     sizes = {node.size for node in (*graph.input_leaves.values(), *graph.output_leaves.values())}
-    if len(sizes) > 1 or any(node.op not in _ELEMENTWISE for node in walk([*graph.output_leaves.values(), *gradients])):
+    if len(sizes) > 1 or not _is_elementwise(graph.output_leaves.values()):
         return False
     return all(holds(size >= FEWEST_ELEMENTS) and divides(BITS.attr, size) for size in sizes)
 
 
 def sufficient(graph: Graph, gradients: Collection[Node], seeds: Collection[Node]) -> dict[str, Node]:
     """By name, the masks through each of which `gradients` see all that they need of the op's float arrays."""
-    if not _can_pack(graph, gradients):
+    if not _is_elementwise(gradients) or not can_pack(graph):
         return {}
     # For what rests on such an array: the masks that lie on every path to one.
     between: dict[Node, frozenset[Node]] = {}

@@ -130,6 +130,10 @@ def size_symbol(source: Source) -> Expr:
     return settled(_representative(symbol))
 
 
+def stride_symbols(leaf: str, count: int) -> list[Expr]:
+    return [Expr.make("scalar", (), INDEX, Source(leaf, "strides", axis)) for axis in range(count)]
+
+
 def _representative(symbol: Expr) -> Expr:
     while symbol in current().aliases:
         symbol = current().aliases[symbol]

@@ -16,10 +16,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from opgen.dtypes import INDEX
 from opgen.graph import expr
-from opgen.graph.arguments import Layout, Source
-from opgen.graph.assumptions import equal
+from opgen.graph.arguments import Layout
+from opgen.graph.assumptions import equal, stride_symbols
 from opgen.graph.dag import walk
 from opgen.graph.expr import ONE, ZERO, Expr
 from opgen.graph.node import Shape
@@ -76,7 +75,7 @@ def given(leaf: str, layout: Layout, shape: Shape) -> Storage:
     buffer = Buffer(leaf, layout.dtype, layout.alignment)
     if layout.strides is None:
         return contiguous(buffer, shape)
-    strides = [Expr.make("scalar", (), INDEX, Source(leaf, "strides", axis)) for axis in range(len(shape))]
+    strides = stride_symbols(leaf, len(shape))
     strides = [ZERO if size is ONE or equal(each, ZERO) else each for size, each in zip(shape, strides, strict=True)]
     # As products of sizes, the strides of axes that lie without gaps let their positions cancel.
     run = ONE

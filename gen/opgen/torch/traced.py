@@ -16,9 +16,11 @@ import torch
 from torch import SymInt, Tensor
 from torch.autograd import forward_ad
 
+from opgen.gradient import masks
 from opgen.gradient.derive import keepable
 from opgen.graph.arguments import Arguments, Layout, Standin, regrouped
 from opgen.graph.assumptions import peek
+from opgen.graph.expr import TRUE
 from opgen.graph.trace import Graph
 from opgen.op import Op, op_of
 from opgen.placement import place
@@ -201,8 +203,8 @@ def _setup_context(ctx: Any, inputs: Operands, output: list[Tensor]) -> None:
         # An exported program may need gradients that it was not exported with: those are computed afresh.
         names = [saved_name(graph, name) for name in names]
         read = read_by_backward(graph, needing_gradients(call.tensors(), call.op), names)
-        masks = set(names) - keepable(graph).keys()
-        return Derivative(call, names, read.keys() | masks)
+        packed_masks = set(names) - keepable(graph).keys()
+        return Derivative(call, names, read.keys() | packed_masks)
 
     ctx.derivative, tensors = _examined(call, derivative), list(call.tensors().values())
     ctx.save_for_backward(*ctx.derivative.pick_saved([*tensors, *output]))
@@ -240,8 +242,8 @@ def _forward_call(op: Op, values: Sequence[Any]) -> Call:
     # Plain tensors under a dispatch mode must save what they do without one, or checkpointing would mix them up.
     is_traced = torch._C._is_tracing() or not all(map(has_memory, tensors.values()))
     # What is recorded here may later run on other strides, and must give as many results.
-    strides = (list(each.stride()) for each in tensors.values() if not each.is_contiguous())
-    may_save_mask = not is_traced and all(each == sorted(each, reverse=True) for each in strides)
+    strides = (each.stride() for each in tensors.values() if not each.is_contiguous())
+    may_save_mask = not is_traced and all(masks.descend(each) is TRUE for each in strides)
     return Call(
         op, Forward(wrt, True, is_traced, may_save_mask), (), with_copies_to_save(op, inputs) if wrt else inputs
     )

@@ -63,11 +63,7 @@ def _as_rows(kernel: Map, sums: Segments, workspace: Workspace) -> Rows | None:
     """A map over the elements that `sums` adds up, if it only makes new arrays."""
     if sums.length is None or kernel.columns is not sums.length * sums.columns:
         return None
-    row, column = variable("row", sums.length), variable("column", sums.columns)
-    split = kernel.rewritten(
-        lambda found: expr.rewrite(found, {kernel.column: row * sums.columns + column}, workspace.labels)
-    )
-    rows = Rows(rows=sums.length, columns=sums.columns, row=row, column=column, stores=split.stores)
+    rows = Rows(**vars(kernel.in_rows(sums.length, sums.columns, workspace.labels)))
     return rows if all(store.buffer.is_result for store in kernel.stores) else None
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Self
 
-from opgen.graph.expr import ONE, TRUE, ZERO, Expr
+from opgen.graph.expr import ONE, TRUE, ZERO, Expr, rewrite, variable
 from opgen.graph.node import Node
 from opgen.plan.memory import Buffer, Offsets
 
@@ -71,6 +71,12 @@ class Kernel:
 
 class Map(Kernel):
     """Independent elements, seen as one long row."""
+
+    def in_rows(self, rows: Expr, columns: Expr, labels: dict[Expr, str]) -> Self:
+        row, column = variable("row", rows), variable("column", columns)
+        parts = {self.column: row * columns + column, self.column // columns: row}
+        split = replace(self, rows=rows, columns=columns, row=row, column=column)
+        return split.rewritten(lambda formulas: rewrite(formulas, parts, labels))
 
 
 @dataclass(kw_only=True)

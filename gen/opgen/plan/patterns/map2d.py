@@ -4,12 +4,10 @@ An operand that runs across the rows goes through shared memory, and what depend
 for several rows.
 """
 
-from dataclasses import replace
-
 from opgen.dtypes import INDEX, itemsize
 from opgen.functions import FUNCTIONS
 from opgen.graph.assumptions import divides, equal, holds, smallest
-from opgen.graph.expr import ZERO, Expr, ceil_div, rewrite, variable
+from opgen.graph.expr import ZERO, Expr, ceil_div, rewrite
 from opgen.plan import vectors
 from opgen.plan.kernels import Map, Tiled
 from opgen.plan.memory import on_device
@@ -30,14 +28,6 @@ MOST_ITEMS, BYTES_IN_FLIGHT = 16, 64
 LONGEST_UNROLLED = 48
 
 
-def _in_rows(kernel: Map, columns: Expr, workspace: Workspace) -> Map:
-    rows = kernel.columns // columns
-    row, column = variable("row", rows), variable("column", columns)
-    parts = {kernel.column: row * columns + column, kernel.column // columns: row}
-    split = replace(kernel, rows=rows, columns=columns, row=row, column=column)
-    return split.rewritten(lambda formulas: rewrite(formulas, parts, workspace.labels))
-
-
 def _tiled_loads(kernel: Map) -> list[Expr]:
     """Not lookups, whose indices may lie the other way."""
     across = vectors.loads_across(kernel, kernel.row, kernel.column, kernel.columns, 0)
@@ -50,7 +40,8 @@ def _costly_calls(kernel: Map) -> list[Expr]:
 
 def _in_suitable_rows(kernel: Map, workspace: Workspace) -> Map | None:
     rows = [each for each in on_device(kernel.formulas()) if each.op == "quotient" and each.args[0] is kernel.column]
-    splits = [_in_rows(kernel, row.args[1], workspace) for row in rows if row.args[1].on_host]
+    lengths = [row.args[1] for row in rows if row.args[1].on_host]
+    splits = [kernel.in_rows(kernel.columns // length, length, workspace.labels) for length in lengths]
     transposing = [split for split in splits if _tiled_loads(split)]
     sharing = [split for split in splits if any(each.variables == {split.column} for each in _costly_calls(split))]
     for split in transposing + sharing:

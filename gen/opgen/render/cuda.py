@@ -1,7 +1,6 @@
 """Fills a step's template."""
 
 import math
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -18,9 +17,8 @@ from opgen.plan.patterns.step import Step
 from opgen.plan.planner import Plan
 from opgen.render.environment import environment
 from opgen.render.hole import Effect, Hole, start_function
-from opgen.render.symbols import Member, Symbols, c_type
+from opgen.render.symbols import Member, Symbols, c_type, calls_math
 
-_MATH = re.compile(r"\b(wrap_|floor_|shift_|quick_|sign_of|invert|reciprocal_sqrt|softplus|log_add_exp|sigmoid|dither)")
 _LIVE = Expr.make("var", (), "bool", ("live", ZERO))
 
 
@@ -84,7 +82,7 @@ def render(op: str, plan: Plan, step: Step, names: Mapping[Node | Expr, str], ga
             functions=[{"name": name, "body": body} for name, body in symbols.functions.items()],
             is_gated=is_gated,
             uses_faults="gate" in symbols.members or "faults" in symbols.members,
-            uses_math=bool(_MATH.search(code)),
+            uses_math=calls_math(code),
             uses_search="Trail " in code,
             **step.settings,
             **holes,

@@ -39,6 +39,15 @@ def _reserved(template: str) -> frozenset[str]:
     return frozenset([*own, *shared, *_CPP_WORDS.split(), *_HOLE_WORDS.split()])
 
 
+@functools.cache
+def _math_functions() -> frozenset[str]:
+    return frozenset(re.findall(r"DEVICE \w+ (\w+)\(", (resources.TEMPLATES / "shared/math.cuh").read_text("utf-8")))
+
+
+def calls_math(code: str) -> bool:
+    return not _math_functions().isdisjoint(re.findall(r"\w+", code))
+
+
 def c_type(dtype: str) -> str:
     if dtype not in dtypes.ALL:
         return "idx" if dtype == INDEX else dtype

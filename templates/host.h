@@ -9,6 +9,7 @@
 #define __noinline__
 #define __launch_bounds__(...)
 #define __shared__ static
+#define __constant__ static const
 #define memcpy __builtin_memcpy
 #define fma __builtin_fma
 #define fmaf __builtin_fmaf

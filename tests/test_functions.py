@@ -2,6 +2,7 @@
 
 import itertools
 
+import mpmath
 import numpy as np
 import pytest
 
@@ -79,6 +80,14 @@ def test_softplus_in_float64_is_within_three_ulps(on):
     x = np.concatenate([np.linspace(-5, 5, 100001), np.linspace(-745, 20, 10001)])
     exact = np.logaddexp(0, x.astype(np.longdouble))
     assert (np.abs(on(ops.softplus, x) - exact) <= 3 * np.spacing(exact.astype(float))).all()
+
+
+def test_erfc_in_float64_is_within_five_ulps(on):
+    x = np.concatenate([np.linspace(-6, 6, 4001), np.linspace(6, 28, 2001), np.geomspace(1e-20, 1, 200), [1e200]])
+    found = outcome_of(call_of(["erfc"], "float64", [x] * 3), on).outputs["y_erfc"]
+    with mpmath.workdps(30):
+        exact = np.array([mpmath.erfc(min(each, 30)) for each in x])
+        assert (abs(exact - found) <= 5 * np.spacing(exact.astype(float))).all()
 
 
 def test_erfc_in_float64_stays_so_in_an_op_on_halves(on, define):

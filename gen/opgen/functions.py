@@ -188,7 +188,7 @@ FUNCTIONS: dict[str, Function] = {
     "cosh": _real("cosh", np.cosh, "g * sinh(a)"),
     "tanh": _real("tanh", np.tanh, "g * (1 - y * y)"),
     "erf": _real("erf", _erf, f"g * {2 / math.sqrt(math.pi)} * exp(-a * a)"),
-    "erfc": _real("erfc", _erfc, f"g * {-2 / math.sqrt(math.pi)} * exp(-a * a)"),
+    "erfc": _real("complementary_erf", _erfc, f"g * {-2 / math.sqrt(math.pi)} * exp(-a * a)"),
     "sigmoid": _real("sigmoid", _sigmoid, "g * y * (1 - y)"),
     "softplus": _real("softplus", lambda x: np.logaddexp(0, x), "g * sigmoid(a)"),
     "logaddexp": _row(2, "real", "log_add_exp({0}, {1})", np.logaddexp, "g * sigmoid(a - b)", "g * sigmoid(b - a)"),

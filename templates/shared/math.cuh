@@ -63,6 +63,12 @@ template <class T> DEVICE T log_add_exp(T a, T b) {
   return maximum(a, b) + small_log1p(exp(a == b ? T(0) : -fabs(a - b)));
 }
 
+// For numbers far from the ends of the range. One step of third order takes float32's precision past float64's.
+DEVICE f64 moderate_reciprocal(f64 x) {
+  const f64 rough = rough_reciprocal(f32(x)), error = fma(-x, rough, 1.0);
+  return fma(fma(error, error, error), rough, rough);
+}
+
 // For 1 <= b <= 2, which needs none of a division's special cases.
 DEVICE f64 divide_by_moderate(f64 a, f64 b) { return a / b; }
 DEVICE f32 divide_by_moderate(f32 a, f32 b) {
@@ -74,6 +80,25 @@ template <class T> DEVICE T sigmoid(T a) {
   const T small = exp(-fabs(a));
   return divide_by_moderate(a >= T(0) ? T(1) : small, T(1) + small);
 }
+
+// As literals, these would take two instructions each to load, which is why CUDA's own erfc is slower.
+__constant__ f64 ERFC_TERMS[] = {
+    -0.014852494397358909, 0.005202810965494014, 0.03285514131570371, -0.011406964601937655, -0.05569383118038968,
+    0.04693650705715539, 0.07696729367031181, -0.15453791495807429, -0.014896212101468354, 0.36211472680430545,
+    -0.46597347830173075, -0.1438510320323826, 1.5646862276260014, -3.3753668250059996, 4.8884169546987,
+    -5.568349991717512, 5.293625406041619, -4.326830650505593, 3.0928348090609856, -1.9530974581617646,
+    1.095995661000491};
+
+// Within 5 ulps: exp(-a * a) / (a + 4), times a polynomial in a / (a + 4) - 1 / 2.
+DEVICE f64 complementary_erf(f64 x) {
+  const f64 a = fabs(x) < 27.3 ? fabs(x) : 27.3, inverse = moderate_reciprocal(a + 4), t = fma(a, inverse, -0.5);
+  f64 scaled = -0.006125999792130077;
+  FOR(i, 21) scaled = fma(scaled, t, ERFC_TERMS[i]);
+  scaled *= inverse;
+  const f64 lost_to_rounding = fma(-a, a, a * a), tail = fma(scaled, lost_to_rounding, scaled) * exp(-x * x);
+  return x < 0 ? 2 - tail : tail;
+}
+DEVICE f32 complementary_erf(f32 x) { return erfc(x); }
 
 // Within 9 ulps, at half of erfc's cost: exp(-a * a) / (a + 2), times a minimax polynomial in a / (a + 2).
 DEVICE f32 quick_erfc(f32 x) {

@@ -16,7 +16,7 @@ from helpers import ROOT, fresh, integers, normal
 from opgen import ops
 from opgen.gradient import masks
 from opgen.plan import frames, staging
-from opgen.plan.patterns import sort
+from opgen.plan.patterns import row_values, sort
 
 
 def good_calls(on):
@@ -75,6 +75,9 @@ def good_calls(on):
         on.gradients(fresh("rms_norm"), normal((32771, 9)).T)
         springs = np.arange(40).reshape(20, 2) % 9
         on(opgen.load(ROOT / "examples/specs/spring_forces.yaml"), normal((9, 3)), springs, normal(20))
+    # A row's costly values, stored ahead of a transposing map and of a sum down the columns.
+    with mock.patch.object(staging, "FEWEST_ELEMENTS", 0), mock.patch.object(row_values, "FEWEST_ELEMENTS", 0):
+        on.gradients(fresh("rms_norm"), normal((8201, 33)).T, normal(8201))
     # Rows side by side; a stencil's neighbours, and interleaved pairs.
     for shape in ((2, 70, 36), (1, 600, 17), (1, 1000, 16)):
         neighbours.test_the_gradient_of_a_softmax_over_an_outer_axis(on, shape)

@@ -8,7 +8,7 @@ from helpers import ROOT, assert_close, fresh, integers, last_steps, normal, wid
 from opgen import ops, resources
 from opgen.plan import frames, planner, staging
 from opgen.plan.memory import on_device
-from opgen.plan.patterns import segments, sort, windows
+from opgen.plan.patterns import row_values, segments, sort, windows
 from opgen.testing import check_op
 
 
@@ -331,3 +331,46 @@ def test_a_result_shares_the_kernel_that_reduces_blocks_of_its_elements(on, defi
     assert (scale == np.abs(x).reshape(15, 16).max(1, keepdims=True)).all()
     assert_close(y, wide(x) / scale.repeat(16).reshape(x.shape))
     assert [step.template for step in last_steps(op)] == ["rows"]
+
+
+@pytest.mark.parametrize("width", [8201, 8202])
+def test_narrow_vectors_read_a_rows_costly_values_from_memory(on, monkeypatch, width):
+    def steps_with_roots():
+        return [each.template for each in last_steps(op) if "rsqrt" in {e.op for e in on_device(each.work.formulas())}]
+
+    monkeypatch.setattr(staging, "FEWEST_ELEMENTS", 0)
+    monkeypatch.setattr(row_values, "FEWEST_ELEMENTS", 0)
+    op, (x, residual), weight = fresh("add_rms_norm"), normal((2, width, 40)).mT, normal(width, seed=1)
+    total = wide(x) + residual
+    scale, dy = 1 / np.sqrt((total**2).mean(1, keepdims=True) + 0.5), normal(x.shape, seed=2)
+    outputs = on(op, x, residual, weight, eps=0.5)
+    assert_close(outputs.y, total * scale * weight)
+    assert_close(outputs.total, total)
+    assert steps_with_roots() == ["map"]
+    gradient = on.vjp(op, x, residual, weight, eps=0.5)[1]((dy, None))["weight"]
+    assert_close(gradient, (dy * total * scale).sum(0), np.abs(dy * total * scale).sum(0))
+    assert steps_with_roots() == ["rows", "map"]
+
+
+def test_a_rows_stored_values_keep_their_checks_and_follow_a_maximum(on, monkeypatch, define):
+    monkeypatch.setattr(row_values, "FEWEST_ELEMENTS", 0)
+    op = define("""
+        name: pooled
+        inputs:
+          x: T[B, N, D]
+          scores: T[V]
+          at: index[B, N]
+        outputs:
+          y: T[B, D]
+        compute: |
+          s = tanh(scores[at])[..., None]
+          y = sum(exp(s - max(s, 1, keepdims=True)) * x, 1)
+    """)
+    for batches in (1, 3):
+        x, scores, at = normal((batches, 2000, 33)), normal(50), integers(50, (batches, 2000))
+        s = np.tanh(wide(scores))[at][..., None]
+        terms = np.exp(s - s.max(1, keepdims=True)) * x
+        assert_close(on(op, x, scores, at), terms.sum(1), np.abs(terms).sum(1))
+        at[0, 1999] = 50
+        with pytest.raises(IndexError, match=r"at.flat\[1999\] is 50"), opgen.deferred_checks():
+            on(op, x, scores, at)

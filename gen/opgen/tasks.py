@@ -178,6 +178,7 @@ class Forward:
         if read and not self.is_traced:
             read = _without_tiny_rows(graph, self.wrt, read)
             settled = self.may_save_mask
+            # Asked first, since finding the mask derives the gradients again.
             if masks.can_pack(graph) and (masks.do_strides_descend() if settled is None else settled):
                 read |= _packed_mask(graph, self.wrt)
         results += [Result(name, node, node.dtype) for name, node in read.items() if node.op not in ("input", "stored")]

@@ -12,6 +12,7 @@ from opgen.plan import vectors
 from opgen.plan.kernels import Map, Tiled
 from opgen.plan.memory import on_device
 from opgen.plan.packs import ACCESS_BYTES, LANE
+from opgen.plan.patterns.row_values import stored_ahead
 from opgen.plan.patterns.step import SECTOR_BYTES, THREADS, Launch, Step, Workspace, power_of_two_above
 
 # An item's place in its tile.
@@ -88,7 +89,8 @@ def schedule_map2d(kernel: Map, workspace: Workspace) -> list[Step]:
     """Nothing where a plain map does as well."""
     if (split := _in_suitable_rows(kernel, workspace)) is None:
         return []
-    kernel, columns, loads = split, split.columns, _tiled_loads(split)
+    ahead, kernel = stored_ahead(split, split.row, split.rows, workspace)
+    columns, loads = kernel.columns, _tiled_loads(kernel)
     sizes = [itemsize(load.dtype) for load in loads] or [vectors.element_bytes(kernel)]
     elements = max(SMALLEST_TILE, min(LARGEST_TILE, TILE_BYTES // power_of_two_above(sum(sizes))))
     tile_rows, per_thread = _tile_rows(kernel, elements), elements // THREADS
@@ -100,6 +102,7 @@ def schedule_map2d(kernel: Map, workspace: Workspace) -> list[Step]:
     unrolled = min(per_thread, LONGEST_UNROLLED // max(1, _code_length(kernel)))
     tiles_across = ceil_div(columns, tile_columns)
     return [
+        *ahead,
         Step(
             "map2d",
             _through_tiles(kernel, loads, height, width, workspace.labels),
@@ -113,5 +116,5 @@ def schedule_map2d(kernel: Map, workspace: Workspace) -> list[Step]:
                 "VEC": width,
                 "ITEMS": _batch_items(width, vectors.element_bytes(kernel), unrolled),
             },
-        )
+        ),
     ]

@@ -8,6 +8,7 @@ from opgen.plan import vectors
 from opgen.plan.kernels import Segments
 from opgen.plan.memory import on_device
 from opgen.plan.patterns.groups import Lanes, lay_out
+from opgen.plan.patterns.row_values import stored_ahead
 from opgen.plan.patterns.step import (
     RESIDENT_THREADS,
     THREADS,
@@ -96,7 +97,7 @@ def _is_tiled(layout: Lanes[Segments], tile: Expr, run: int) -> bool:
     return holds((kernel.length >= longest_untiled) & (kernel.length >= tile * 2) & are_few)
 
 
-def schedule_segments(kernel: Segments, workspace: Workspace) -> list[Step]:
+def _steps(kernel: Segments, workspace: Workspace) -> list[Step]:
     kernel, run = _in_runs(kernel, workspace)
     # Setting out on a segment costs more than an entry or two, so half as many lanes share that cost.
     is_sparse = holds((kernel.entries < kernel.rows * 2 + 1) & (kernel.rows >= FEWEST_ENTRIES_TO_TILE))
@@ -131,3 +132,11 @@ def schedule_segments(kernel: Segments, workspace: Workspace) -> list[Step]:
     if is_ragged or (merging := _narrowed(layout)).lanes == layout.lanes:
         return [step(layout, "tiles", "segments")]
     return [step(layout, "tiles"), step(merging, "segments")]
+
+
+def schedule_segments(kernel: Segments, workspace: Workspace) -> list[Step]:
+    # Entries in no ragged segment are not read, so they may be anything.
+    if kernel.length is None:
+        return _steps(kernel, workspace)
+    ahead, kernel = stored_ahead(kernel, kernel.entry, kernel.entries, workspace)
+    return ahead + _steps(kernel, workspace)

@@ -110,7 +110,10 @@ def timings(spec: Spec, layouts: dict[str, Any], device: Host) -> Iterator[Timin
     op, arrays = api.function_of(spec), [each for each in leaves_of(layouts).values() if isinstance(each, Layout)]
     about = " ".join("x".join(map(str, each.shape)) or "()" for each in arrays)
     arguments = device.put(drawn(spec, layouts, np.random.default_rng(0)).values)
-    size = _bytes_in(arguments, device) + _bytes_in(op(**arguments), device)
+    try:
+        size = _bytes_in(arguments, device) + _bytes_in(op(**arguments), device)
+    except IndexError as error:
+        raise OpgenError(f"{error}. These inputs are random: bound them under `tests: values:` in the spec") from None
     yield Timing(about, "forward", _timed(functools.partial(op, **arguments)), size)
     if samples.differentiable_inputs(spec, layouts):
         dy, saved = api.forward(op, **arguments)

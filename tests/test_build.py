@@ -45,6 +45,12 @@ def test_a_built_package_imports_and_runs(tmp_path, spec_file, monkeypatch):
     assert "[2. 4.] {'x': array([4., 8.]" in run_python(code, cwd=tmp_path / "build")
 
 
+def test_the_import_hint_holds_for_the_current_folder(tmp_path, spec_file, monkeypatch):
+    monkeypatch.chdir(spec_file(SPEC, "here/op.yaml").parent)
+    output = build("op.yaml", "-o", ".")
+    assert f"PYTHONPATH={tmp_path.resolve()})" in output and "from here import doubled" in output
+
+
 def test_built_files_are_what_a_plain_call_compiles(tmp_path):
     build("embedding_bag", "-o", tmp_path / "ops")
     folder = tmp_path / "ops/kernels/embedding_bag/float32_mean_base1"

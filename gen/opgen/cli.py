@@ -98,8 +98,9 @@ def build(
         "Not compile-checked: NVRTC is not installed (see the `cuda13` extra)." if check else "Not compile-checked."
     )
     console.print(f"\nCompile-checked for {', '.join(built.checked_for)}." if built.checked_for else f"\n{unchecked}")
-    console.print(f"Wrote {output}. With {output.parent} on the import path (PYTHONPATH={output.parent}):\n")
-    console.print(f"    from {output.resolve().name} import {found[0].name}", style="bold")
+    folder = output.resolve()
+    console.print(f"Wrote {folder}. With its parent on the import path (PYTHONPATH={folder.parent}):\n")
+    console.print(f"    from {folder.name} import {found[0].name}", style="bold")
 
 
 @app.command()

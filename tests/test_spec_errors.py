@@ -62,6 +62,7 @@ def problems_of(path):
         ("  alpha: float", "  class: float", 6, 3, "Python keyword"),
         ("= 1e-5", "= fast", 6, 10, "a default is a number"),
         ("compute:", "gradients: {x: maximum(dy, 0)}\ncompute:", 9, 28, "a comma inside `{ }`"),
+        ("  y = z + 1", "  assert all(x > 0), 'positive'\n  y = z + 1", 11, 3, "not the elements of an array"),
         ("compute:", "gradients:\n  x: dy.T\ncompute:", 10, 6, "this gradient has shape"),
         ("compute:", "gradients:\n  alpha: dy\ncompute:", 10, 3, "has no gradient"),
         ("doc: Scales.", "doc: !!python/object/apply:os.getcwd []", 2, 6, "not valid YAML"),

@@ -80,7 +80,8 @@ class Interpreter:
             return _plain(value)
         except MISUSE as error:
             if place_of(error) is None:
-                vars(error).update(place=self.formula.place(node), is_assertion=isinstance(node, ast.Assert))
+                is_false = isinstance(node, ast.Assert) and isinstance(error, ValueError)
+                vars(error).update(place=self.formula.place(node), is_assertion=is_false)
             raise
 
     def _value(self, node: ast.AST) -> Any:

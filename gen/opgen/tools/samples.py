@@ -222,8 +222,8 @@ def _problem(spec: Spec, case: Case, error: Exception) -> Problem:
     if not isinstance(error, TypeError):
         leaves = leaves_of(vars(error)["arguments"])
         shapes = ", ".join(f"{leaf} {each.shape}" for leaf, each in leaves.items() if isinstance(each, Layout))
-        message += f" (tried {shapes}, among others; sizes that must fit each other go under `tests: sizes:`,"
-        message += " as `N: [8, 8]`, or after `show` and `bench`, as `N=8`)"
+        message += f" (tried {shapes}, among others). If the spec is right but needs certain sizes, give them under"
+        message += " `tests: sizes:`, as `N: [8, 8]`, or after `show` and `bench`, as `N=8`"
     return Problem(place_of(error) or spec.place, message)
 
 

@@ -1,6 +1,7 @@
 """The commands for writing, testing and inspecting specs."""
 
 import json
+import re
 import shutil
 import typing
 
@@ -151,3 +152,15 @@ def test_bench_times_both_directions_beside_a_copy():
     assert result.exit_code == 0, result.output
     assert result.output.count("forward") == result.output.count("backward") == 3
     assert "a plain copy" in result.output and "█" in result.output
+
+
+def test_bench_says_how_to_keep_a_computed_index_in_range(spec_file):
+    text = "name: f\ninputs:\n  t: T[V]\n  at: T[N]\noutputs: {y: T}\ncompute: y = t[floor(at).astype(int64)]\n"
+    assert "`tests: values:`" in opgen("bench", spec_file(text), "at=50", "--device", "host", succeeds=False)
+    assert "backward" in opgen("bench", spec_file(text + "tests: {values: {at: [0, 1]}}"), "at=50", "--device", "host")
+
+
+def test_the_gradient_that_is_shown_uses_each_of_its_lines():
+    output = opgen("show", "softmax_bag", "--no-cuda").partition("Gradient, without")[2]
+    names = re.findall(r"\bt\d+\b", output)
+    assert names and all(names.count(name) > 1 for name in names)

@@ -1,5 +1,6 @@
 """Graph nodes as formulas for people to read. Reshapes and broadcasts are left out."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping
 
@@ -64,7 +65,7 @@ class Printer:
             _shown(arg) for node in order if not _is_silent(node) and node not in self.names for arg in node.args
         )
         texts: dict[Node, str] = {}
-        lines: list[str] = []
+        temporaries: dict[str, str] = {}
         for node in order:
             if _is_silent(node):
                 continue
@@ -74,9 +75,14 @@ class Printer:
             # A check's uses are mostly ones that are not shown.
             is_repeated = uses[node] > 1 and node.op != "check"
             if node not in roots and len(text) > (_LONGEST_REPEATED if is_repeated else _LONGEST_INLINE):
-                texts[node] = f"t{len(lines) + 1}"
-                lines.append(f"{texts[node]} = {text}")
-        return lines + [f"{name} = {texts[root]}" for name, root in zip(results, roots, strict=True)]
+                texts[node] = f"t{len(temporaries) + 1}"
+                temporaries[texts[node]] = text
+        lines = [f"{name} = {texts[root]}" for name, root in zip(results, roots, strict=True)]
+        # Some feed only operands that are not shown.
+        for name, text in reversed(temporaries.items()):
+            if any(re.search(rf"\b{name}\b", line) for line in lines):
+                lines.insert(0, f"{name} = {text}")
+        return lines
 
     def _text(self, node: Node, args: list[str]) -> str:
         op = node.op

@@ -216,3 +216,11 @@ def test_where_there_are_several_devices_a_call_makes_its_own_current(on, monkey
     with mock.patch.object(runtime, "activated", wraps=runtime.activated) as activated:
         assert on.get(op(x)).tolist() == [0, 2]
     activated.assert_called_once()
+
+
+def test_several_outputs_need_a_tuple_with_a_gradient_for_each(on):
+    x = normal((2, 4))
+    pullback = on.vjp(fresh("add_rms_norm"), x, x)[1]
+    for dy, error in (x, TypeError), ((x,), ValueError):
+        with pytest.raises(error, match="dy must be a tuple with one member for each of y, total"):
+            pullback(dy)

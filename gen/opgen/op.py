@@ -119,8 +119,9 @@ class Op:
     def per_output(self, value: Any, label: str) -> Sequence[Any]:
         if len(self.out_names) == 1:
             return (value,)
-        if not isinstance(value, tuple | list) or len(value) != len(self.out_names):
-            raise ValueError(f"{self.spec.name}: {label} must be a tuple for ({', '.join(self.output_names)})")
+        if not (is_sequence := isinstance(value, tuple | list)) or len(value) != len(self.out_names):
+            wanted = f"a tuple with one member for each of {', '.join(self.output_names)}"
+            raise (ValueError if is_sequence else TypeError)(f"{self.spec.name}: {label} must be {wanted}")
         return value
 
     def _outputs(self, results: Iterator[Any], prepared: Prepared) -> Any:

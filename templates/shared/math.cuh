@@ -81,7 +81,7 @@ template <class T> DEVICE T sigmoid(T a) {
   return divide_by_moderate(a >= T(0) ? T(1) : small, T(1) + small);
 }
 
-// As literals, these would take two instructions each to load, which is why CUDA's own erfc is slower.
+// As literals, these would take two instructions each to load, as those of CUDA's own erfc do.
 __constant__ f64 ERFC_TERMS[] = {
     -0.014852494397358909, 0.005202810965494014, 0.03285514131570371, -0.011406964601937655, -0.05569383118038968,
     0.04693650705715539, 0.07696729367031181, -0.15453791495807429, -0.014896212101468354, 0.36211472680430545,

@@ -4,7 +4,8 @@ The forward pass packs these bits, so that the backward pass reads them in place
 """
 
 import itertools
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
 
 from opgen import dtypes
 from opgen.functions import FUNCTIONS
@@ -12,7 +13,7 @@ from opgen.graph import reductions, views
 from opgen.graph.assumptions import current, divides, holds, settled, stride_symbols
 from opgen.graph.dag import walk
 from opgen.graph.elementwise import cast, on_arrays, where
-from opgen.graph.expr import Expr, all_of, index
+from opgen.graph.expr import all_of, index
 from opgen.graph.node import ALWAYS, Node, full, iota
 from opgen.graph.trace import Graph
 
@@ -22,14 +23,14 @@ BITS = index(8)
 _ELEMENTWISE = frozenset({*FUNCTIONS, "input", "fill", "cast", "stop", "stored"})
 
 
-def descend(strides: Iterable[Expr | int]) -> Expr:
-    """The bits lie in the usual order, so that with any other they would be slow to write or to read."""
-    return all_of(index(outer) >= inner for outer, inner in itertools.pairwise([*strides, 0]))
+def descents(strides: Iterable[Any]) -> Iterator[Any]:
+    """What must hold for a mask, of integers or of symbols: its bits lie in the usual order, and any other is slow."""
+    return (outer >= inner for outer, inner in itertools.pairwise([*strides, 0]))
 
 
 def do_strides_descend() -> bool:
     counts = {leaf: len(getattr(layout, "strides", None) or ()) for leaf, layout in current().leaves.items()}
-    return all(holds(descend(stride_symbols(leaf, count))) for leaf, count in counts.items())
+    return all(holds(all_of(descents(stride_symbols(leaf, count)))) for leaf, count in counts.items())
 
 
 def _is_elementwise(nodes: Iterable[Node]) -> bool:

@@ -20,7 +20,6 @@ from opgen.gradient import masks
 from opgen.gradient.derive import keepable
 from opgen.graph.arguments import Arguments, Layout, Standin, regrouped
 from opgen.graph.assumptions import peek
-from opgen.graph.expr import TRUE
 from opgen.graph.trace import Graph
 from opgen.op import Op, op_of
 from opgen.placement import place
@@ -243,7 +242,7 @@ def _forward_call(op: Op, values: Sequence[Any]) -> Call:
     is_traced = torch._C._is_tracing() or not all(map(has_memory, tensors.values()))
     # What is recorded here may later run on other strides, and must give as many results.
     strides = (each.stride() for each in tensors.values() if not each.is_contiguous())
-    may_save_mask = not is_traced and all(masks.descend(each) is TRUE for each in strides)
+    may_save_mask = not is_traced and all(all(masks.descents(each)) for each in strides)
     return Call(
         op, Forward(wrt, True, is_traced, may_save_mask), (), with_copies_to_save(op, inputs) if wrt else inputs
     )

@@ -47,6 +47,10 @@ class Expr(Interned):
             expr.variables = own.union(*(arg.variables for arg in expr.args))
         return expr
 
+    @property
+    def is_costly_call(self) -> bool:
+        return self.op in FUNCTIONS and FUNCTIONS[self.op].is_costly
+
     def __add__(self, other: "Expr | int") -> "Expr":
         total = terms(self)
         for monomial, coefficient in terms(index(other)).items():

@@ -24,6 +24,8 @@ from opgen.graph.expr import ONE, ZERO, Expr
 from opgen.graph.node import Shape
 from opgen.graph.views import Order, inverse_order, permuted
 
+ACCUMULATED = ("total", "reference")
+
 
 class Buffer(NamedTuple):
     name: str

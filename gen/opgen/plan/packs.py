@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from opgen import dtypes
 from opgen.dtypes import INDEX
-from opgen.functions import FUNCTIONS
 from opgen.graph import expr
 from opgen.graph.assumptions import divides, holds
 from opgen.graph.expr import FALSE, TRUE, Expr, index
@@ -171,7 +170,7 @@ def with_two_rows(row: Expr, is_within: Expr, labels: dict[Expr, str], formulas:
     is_in_first = is_within | ((first + 1) * length - column > LANE)
 
     def twice(value: Expr) -> Expr:
-        is_costly = value.op in ("load", "check") or (value.op in FUNCTIONS and FUNCTIONS[value.op].is_costly)
+        is_costly = value.op in ("load", "check") or value.is_costly_call
         if not is_costly or LANE not in value.variables:
             return value
         both = [expr.rewrite([value], {is_in_first: each}, labels)[0] for each in (TRUE, FALSE)]

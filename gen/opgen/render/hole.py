@@ -12,18 +12,16 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from opgen.dtypes import INDEX
-from opgen.functions import FUNCTIONS
 from opgen.graph.dag import walk
 from opgen.graph.expr import TRUE, Expr
 from opgen.graph.node import Node
 from opgen.plan.kernels import Store
-from opgen.plan.memory import Offsets
+from opgen.plan.memory import ACCUMULATED, Offsets
 from opgen.plan.packs import LANE, WIDTH
 from opgen.render import expressions
 from opgen.render.symbols import Symbols, c_type
 
 _STAGED = ("load", "pack", "check", "search")
-_ACCUMULATED = ("total", "reference")
 _LONGEST_INLINE = 70
 
 
@@ -92,7 +90,7 @@ class Hole:
 
     def prepare(self, roots: Sequence[Expr], are_used: bool = True) -> None:
         """Emits the memory accesses that `roots` need."""
-        order = walk(roots, stop=lambda each: each.on_host or each in self.outer.known or each.op in _ACCUMULATED)
+        order = walk(roots, stop=lambda each: each.on_host or each in self.outer.known or each.op in ACCUMULATED)
         order = [each for each in order if not each.on_host and each not in self.outer.known]
         self.uses = Counter([*(roots if are_used else ()), *(arg for each in order for arg in each.args)])
         depth: dict[Expr, int] = {}
@@ -106,7 +104,7 @@ class Hole:
 
     def text(self, root: Expr) -> str:
         def is_leaf(each: Expr) -> bool:
-            return each.on_host or each.op in _ACCUMULATED or any(each in s.known for s in self.scopes.values())
+            return each.on_host or each.op in ACCUMULATED or any(each in s.known for s in self.scopes.values())
 
         order = walk([root], stop=is_leaf)
         # A sum writes out its own terms.
@@ -155,7 +153,7 @@ class Hole:
         is_shared = self.uses[expr] > 1 or (label and expr.op != "const")
         # The compiler does not move a costly function out of a branch, nor merge repeats of a float64 one.
         is_outside = self.is_branch_free or scope is not self._innermost()
-        is_hoisted = is_outside and expr.op in FUNCTIONS and FUNCTIONS[expr.op].is_costly
+        is_hoisted = is_outside and expr.is_costly_call
         if is_hoisted or (is_shared and not is_trivial) or len(text) > _LONGEST_INLINE:
             name = self.symbols.name(expr, label or ("at" if expr.dtype == INDEX else "t"))
             scope.lines.append(f"const {c_type(expr.dtype)} {name} = {text};")

@@ -36,7 +36,7 @@ def _tiled_loads(kernel: Map) -> list[Expr]:
 
 
 def _costly_calls(kernel: Map) -> list[Expr]:
-    return [each for each in on_device(kernel.formulas()) if each.op in FUNCTIONS and FUNCTIONS[each.op].is_costly]
+    return [each for each in on_device(kernel.formulas()) if each.is_costly_call]
 
 
 def _in_suitable_rows(kernel: Map, workspace: Workspace) -> Map | None:

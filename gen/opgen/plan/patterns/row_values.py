@@ -1,11 +1,11 @@
 """Costly values of a whole row, as a norm's scale is, which narrow vectors would each work out again."""
 
 from opgen import dtypes
-from opgen.functions import FUNCTIONS
 from opgen.graph.assumptions import divides, holds
 from opgen.graph.dag import walk
 from opgen.graph.expr import ONE, TRUE, ZERO, Expr, rewrite
 from opgen.plan.kernels import Kernel, Map, Store
+from opgen.plan.memory import ACCUMULATED
 from opgen.plan.patterns.map import schedule_map
 from opgen.plan.patterns.step import Step, Workspace
 
@@ -16,11 +16,10 @@ WIDE_ENOUGH = 4
 
 
 def _is_row_value(value: Expr, row: Expr) -> bool:
-    is_costly = value.op in FUNCTIONS and FUNCTIONS[value.op].is_costly and dtypes.is_float(value.dtype)
-    if not is_costly or value.variables != {row}:
+    if not value.is_costly_call or not dtypes.is_float(value.dtype) or value.variables != {row}:
         return False
     # What the kernel itself accumulates is not known ahead of it.
-    return all(each.op not in ("total", "reference") for each in walk([value]))
+    return all(each.op not in ACCUMULATED for each in walk([value]))
 
 
 def stored_ahead[K: Kernel](kernel: K, row: Expr, rows: Expr, workspace: Workspace) -> tuple[list[Step], K]:

@@ -129,6 +129,12 @@ def test_show_prints_the_plan_the_gradient_and_the_cuda():
     assert "struct Kernel {" in output
 
 
+def test_show_says_who_reads_the_scratch_memory_that_a_step_writes():
+    output = opgen("show", "rms_norm", "T=float32", "x=1025,8201", "weight")
+    assert "writes work#0" in output
+    assert re.search("segments: reads [^;]*work#0", output)
+
+
 @pytest.mark.parametrize("setting", ["Q=1", "T=int8", "D=wide", "weight=5"])
 def test_show_explains_a_bad_setting(setting):
     assert setting.partition("=")[0] in opgen("show", "embedding", setting, succeeds=False)

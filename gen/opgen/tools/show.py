@@ -78,9 +78,9 @@ def describe_call(spec: Spec, arguments: dict[str, Any]) -> str:
 def _accesses(kernel: Rendered) -> str:
     work = kernel.step.work
     written = [store.buffer for store in work.stores] if isinstance(work, Kernel) else []
-    used = [m.value for m in kernel.members if isinstance(m.value, Buffer) and not m.value.name.startswith("work#")]
     loaded = {each.attr for each in on_device(work.formulas())} if isinstance(work, Kernel) else set()
-    read = [buffer for buffer in used if buffer not in written or buffer in loaded]
+    used = [member.value for member in kernel.members if isinstance(member.value, Buffer)]
+    read = [each for each in used if each in loaded or not (each in written or each.name.startswith("work#"))]
 
     def names(buffers: list[Buffer]) -> str:
         return ", ".join(each.name.removesuffix("#result").replace("d:", "d") for each in buffers)

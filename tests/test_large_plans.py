@@ -333,11 +333,13 @@ def test_a_result_shares_the_kernel_that_reduces_blocks_of_its_elements(on, defi
     assert [step.template for step in last_steps(op)] == ["rows"]
 
 
+def steps_that_call(op, function):
+    steps = [step for step in last_steps(op) if step.template != "check"]
+    return [step.template for step in steps if function in {e.op for e in on_device(step.work.formulas())}]
+
+
 @pytest.mark.parametrize("width", [8201, 8202])
 def test_narrow_vectors_read_a_rows_costly_values_from_memory(on, monkeypatch, width):
-    def steps_with_roots():
-        return [each.template for each in last_steps(op) if "rsqrt" in {e.op for e in on_device(each.work.formulas())}]
-
     monkeypatch.setattr(staging, "FEWEST_ELEMENTS", 0)
     monkeypatch.setattr(row_values, "FEWEST_ELEMENTS", 0)
     op, (x, residual), weight = fresh("add_rms_norm"), normal((2, width, 40)).mT, normal(width, seed=1)
@@ -346,13 +348,14 @@ def test_narrow_vectors_read_a_rows_costly_values_from_memory(on, monkeypatch, w
     outputs = on(op, x, residual, weight, eps=0.5)
     assert_close(outputs.y, total * scale * weight)
     assert_close(outputs.total, total)
-    assert steps_with_roots() == ["map"]
+    assert steps_that_call(op, "rsqrt") == ["map"]
     gradient = on.vjp(op, x, residual, weight, eps=0.5)[1]((dy, None))["weight"]
     assert_close(gradient, (dy * total * scale).sum(0), np.abs(dy * total * scale).sum(0))
-    assert steps_with_roots() == ["rows", "map"]
+    assert steps_that_call(op, "rsqrt") == ["rows", "map"]
 
 
-def test_a_rows_stored_values_keep_their_checks_and_follow_a_maximum(on, monkeypatch, define):
+@pytest.mark.parametrize("batches", [1, 3])
+def test_a_rows_stored_values_keep_their_checks_and_follow_a_maximum(on, monkeypatch, define, batches):
     monkeypatch.setattr(row_values, "FEWEST_ELEMENTS", 0)
     op = define("""
         name: pooled
@@ -366,11 +369,32 @@ def test_a_rows_stored_values_keep_their_checks_and_follow_a_maximum(on, monkeyp
           s = tanh(scores[at])[..., None]
           y = sum(exp(s - max(s, 1, keepdims=True)) * x, 1)
     """)
-    for batches in (1, 3):
-        x, scores, at = normal((batches, 2000, 33)), normal(50), integers(50, (batches, 2000))
-        s = np.tanh(wide(scores))[at][..., None]
-        terms = np.exp(s - s.max(1, keepdims=True)) * x
-        assert_close(on(op, x, scores, at), terms.sum(1), np.abs(terms).sum(1))
-        at[0, 1999] = 50
-        with pytest.raises(IndexError, match=r"at.flat\[1999\] is 50"), opgen.deferred_checks():
-            on(op, x, scores, at)
+    x, scores, at = normal((batches, 2000, 33)), normal(50), integers(50, (batches, 2000))
+    s = np.tanh(wide(scores))[at][..., None]
+    terms = np.exp(s - s.max(1, keepdims=True)) * x
+    assert_close(on(op, x, scores, at), terms.sum(1), np.abs(terms).sum(1))
+    assert steps_that_call(op, "tanh") == ["rows", "map"]
+    at[0, 1999] = 50
+    with pytest.raises(IndexError, match=r"at.flat\[1999\] is 50"), opgen.deferred_checks():
+        on(op, x, scores, at)
+
+
+@pytest.mark.parametrize(("count", "template"), [(2, "map"), (8, "segments")])
+def test_only_a_few_costly_values_of_a_row_are_stored(on, monkeypatch, define, count, template):
+    monkeypatch.setattr(row_values, "FEWEST_ELEMENTS", 0)
+    op = define("""
+        name: waves
+        inputs:
+          x: T[N, D]
+          t: T[N]
+          rates: list[float]
+        outputs:
+          y: T[D]
+        compute: |
+          y = sum(x * fold(sin(rates * t), "sum")[:, None], 0)
+    """)
+    x, t = normal((2000, 33)), normal(2000, seed=1)
+    rates = [2.0**-power for power in range(count)]
+    terms = x * np.sin(np.outer(wide(t), rates)).sum(1, keepdims=True)
+    assert_close(on(op, x, t, rates), terms.sum(0), np.abs(terms).sum(0))
+    assert steps_that_call(op, "sin") == [template]

@@ -13,6 +13,8 @@ from opgen.plan.patterns.step import Step, Workspace
 FEWEST_ELEMENTS, SHORTEST_ROW = 2**23, 32
 # A vector of this many columns spreads the cost well enough.
 WIDE_ENOUGH = 4
+# Each is an array, and a load for every vector.
+MOST_VALUES = 4
 
 
 def _is_row_value(value: Expr, row: Expr) -> bool:
@@ -27,7 +29,7 @@ def stored_ahead[K: Kernel](kernel: K, row: Expr, rows: Expr, workspace: Workspa
     outermost = walk(kernel.formulas(), lambda each: _is_row_value(each, row))
     values = [each for each in outermost if _is_row_value(each, row)]
     is_large = (rows * kernel.columns >= FEWEST_ELEMENTS) & (kernel.columns >= SHORTEST_ROW)
-    if not values or not holds(is_large) or divides(WIDE_ENOUGH, kernel.columns):
+    if not 0 < len(values) <= MOST_VALUES or not holds(is_large) or divides(WIDE_ENOUGH, kernel.columns):
         return [], kernel
     stores = [Store(workspace.allocate(each.dtype, rows * dtypes.itemsize(each.dtype)), row, each) for each in values]
     loads = {each.value: Expr.make("load", (row, TRUE), each.value.dtype, each.buffer) for each in stores}

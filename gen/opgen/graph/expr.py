@@ -51,6 +51,10 @@ class Expr(Interned):
     def is_costly_call(self) -> bool:
         return self.op in FUNCTIONS and FUNCTIONS[self.op].is_costly
 
+    @property
+    def is_transcendental_call(self) -> bool:
+        return self.op in FUNCTIONS and FUNCTIONS[self.op].is_transcendental
+
     def __add__(self, other: "Expr | int") -> "Expr":
         total = terms(self)
         for monomial, coefficient in terms(index(other)).items():

@@ -20,6 +20,8 @@ from opgen.render.hole import Effect, Hole, start_function
 from opgen.render.symbols import Member, Symbols, c_type, calls_math
 
 _LIVE = Expr.make("var", (), "bool", ("live", ZERO))
+# Each takes a register for every element that a thread holds.
+MOST_KEPT = 1
 
 
 @dataclass(frozen=True)
@@ -195,6 +197,14 @@ def _without_branches(kernel: Rows) -> Rows:
     return replace(kernel, accumulators=accumulators, stores=stores)
 
 
+def _worth_keeping(kernel: Rows, only_float64: bool) -> list[Expr]:
+    """Costly values that a reduction and a store both need, as softmax's `exp`: the compiler would repeat them."""
+    reduced = on_device(each.value for each in kernel.accumulators)
+    costly = {each for each in reduced if each.is_transcendental_call and kernel.column in each.variables}
+    stored = walk((each.value for each in kernel.stores), stop=costly.__contains__)
+    return [each for each in stored if each in costly and (each.dtype == "float64" or not only_float64)][:MOST_KEPT]
+
+
 def _rows(kernel: Rows, context: _Context) -> dict[str, Any]:
     declared = context.declare(kernel.accumulators)
     totals = {node: each.lane for node, each in declared.items()}
@@ -207,10 +217,11 @@ def _rows(kernel: Rows, context: _Context) -> dict[str, Any]:
     is_branch_free = bool(context.step.settings["resident"] and not context.has_lanes) or kernel.inner is not ONE
     kernel = _without_branches(kernel) if is_branch_free else kernel
 
-    def new_hole() -> Hole:
-        return Hole(context.symbols, variables, totals, is_branch_free=is_branch_free)
+    def new_hole(kept: Sequence[Expr] = ()) -> Hole:
+        return Hole(context.symbols, variables, totals, is_branch_free=is_branch_free, kept=kept)
 
-    shared = new_hole()
+    # Without branches the compiler merges repeats in float32, and single loads across rows need the registers more.
+    shared = new_hole(_worth_keeping(kernel, is_branch_free or context.step.settings["SIDE"] != 1))
     hole_for_phase: Callable[[], Hole] = (lambda: shared) if context.step.settings["resident"] else new_hole
     phases: list[dict[str, Any]] = []
     for number in range(max(phase_of.values(), default=-1) + 1):

@@ -7,7 +7,7 @@ is computed in the outermost loop that can hold it.
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -51,6 +51,7 @@ class Hole:
         pools_rows: bool = False,
         is_branch_free: bool = False,
         has_eager_lanes: bool = False,
+        kept: Collection[Expr] = (),
     ) -> None:
         """`variables` gives each loop variable's text; those that end in `[u]` differ between items.
 
@@ -58,12 +59,14 @@ class Hole:
         With `pools_rows`, vectors at a checked index are read as rows of a table.
         With `is_branch_free`, the statements also run for items that are not live, and must test for that themselves.
         With `has_eager_lanes`, a choice for a single element computes both sides, which costs less than a branch.
+        Values in `kept` differ between items, and stay in registers for the loops after the one that computes them.
         """
         self.may_give_up = may_give_up
         self.has_exits = False  # whether any of the code so far may give up
         self.pools_rows = pools_rows
         self.is_branch_free = is_branch_free
         self.has_eager_lanes = has_eager_lanes
+        self.kept = kept
         self.symbols = symbols
         self.totals = totals or {}
         variables = {each: text for each, text in variables.items() if each.op == "var"}
@@ -147,6 +150,12 @@ class Hole:
         scope = self.scopes[level]
         text = self._formula(expr)
         label = self.symbols.labels.get(expr)
+        if expr in self.kept:
+            name, per_lane = self.symbols.name(expr, label or "kept"), level == "lane"
+            self.outer.lines.append(f"{c_type(expr.dtype)} {name}[ITEMS]{'[VEC]' * per_lane} = {{}};")
+            place = self.outer.known[expr] = f"{name}[u]{'[w]' * per_lane}"
+            scope.lines.append(f"{place} = {text};")
+            return
         is_trivial = expr.op in ("const", "bounded", "element") or (
             expressions.operand(text) == text and len(text) < 30
         )

@@ -5,7 +5,6 @@ for several rows.
 """
 
 from opgen.dtypes import INDEX, itemsize
-from opgen.functions import FUNCTIONS
 from opgen.graph.assumptions import divides, equal, holds, smallest
 from opgen.graph.expr import ZERO, Expr, ceil_div, rewrite
 from opgen.plan import vectors
@@ -69,7 +68,7 @@ def _batch_items(width: int, size: int, most_elements: int) -> int:
 
 def _code_length(kernel: Map) -> int:
     """For one element, in the units of `LONGEST_UNROLLED`."""
-    calls = [each for each in _costly_calls(kernel) if FUNCTIONS[each.op].is_transcendental]
+    calls = [each for each in on_device(kernel.formulas()) if each.is_transcendental_call]
     return sum(4 if each.dtype == "float64" else 1 for each in calls)
 
 

@@ -78,6 +78,9 @@ def good_calls(on):
     # A row's costly values, stored ahead of a transposing map and of a sum down the columns.
     with mock.patch.object(staging, "FEWEST_ELEMENTS", 0), mock.patch.object(row_values, "FEWEST_ELEMENTS", 0):
         on.gradients(fresh("rms_norm"), normal((8201, 33)).T, normal(8201))
+    # Several tiny rows to a thread, and a value kept in registers where some items are past the row's end.
+    on.gradients(ops.softmax, normal((2**18 + 3, 2), "float16"))
+    on.gradients(ops.softmax, normal((5, 100), "float16"))
     # Rows side by side; a stencil's neighbours, and interleaved pairs.
     for shape in ((2, 70, 36), (1, 600, 17), (1, 1000, 16)):
         neighbours.test_the_gradient_of_a_softmax_over_an_outer_axis(on, shape)

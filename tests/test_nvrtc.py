@@ -57,6 +57,15 @@ def test_other_architectures_compile_without_warnings_or_spills(arch):
         assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}
 
 
+@pytest.mark.parametrize(("dtype", "width"), [("float32", 32768), ("float64", 12000), ("float64", 30000)])
+def test_a_long_row_and_its_weights_are_read_again_rather_than_spilled(dtype, width):
+    arguments = {"x": Layout(dtype, (2048, width)), "weight": Layout(dtype, (width,))}
+    spec = op_of(ops.rms_norm).spec
+    arguments = {each.name: arguments.get(each.name) or each.python_default for each in spec.parameters}
+    (kernel,) = generate(spec, Forward(), arguments).kernels
+    assert set(re.findall(r"(\d+) bytes spill", nvrtc.resource_report(kernel.source, "sm_90"))) == {"0"}
+
+
 def test_accumulators_of_mixed_sizes_fit_in_shared_memory():
     lines = [f"  y{n} = scatter_reduce(x + {n}, at, 9) * scatter_reduce(x > {n}, at, 9, 'any')" for n in range(14)]
     text = "name: many\ninputs:\n  x: int64[N]\n  at: index[N]\noutputs:\n  y: int64\ncompute: |\n"

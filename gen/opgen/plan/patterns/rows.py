@@ -5,25 +5,29 @@ from typing import NamedTuple
 
 from opgen.dtypes import itemsize
 from opgen.graph.assumptions import divides, equal, holds, smallest
-from opgen.graph.expr import ONE, ZERO, Expr, ceil_div, rewrite, variable
+from opgen.graph.expr import ONE, ZERO, Expr, ceil_div, computed, rewrite, variable
 from opgen.plan import vectors
 from opgen.plan.frames import FEWEST_SIDE_BY_SIDE
 from opgen.plan.kernels import Rows
 from opgen.plan.memory import on_device
 from opgen.plan.packs import ACCESS_BYTES
-from opgen.plan.patterns.step import SECTOR_BYTES, THREADS, Launch, Step, Workspace
+from opgen.plan.patterns.step import RESIDENT_THREADS, SECTOR_BYTES, THREADS, Launch, Step, Workspace
 
 MOST_LANES = 1024
 # Single loads need more registers than a full block has.
 MOST_INTERLEAVED_THREADS = 512
 # A thread of a full block has 64 registers; half of them may hold its part of the row.
 RESIDENT_ELEMENTS = 32
+# With weights and the like it may load this much, or less in float64. Spills cost more than reading the row again.
+RESIDENT_BYTES, RESIDENT_FLOAT64_BYTES = 192, 176
 # Rows side by side gain more from staying there, or from a smaller block, than fuller registers cost them.
 RESIDENT_BESIDE = 48
 # More loads than this, each narrower than it could be, take longer than reading the row again from the cache.
 MOST_NARROW_ITEMS = 12
 # Where rows start inside sectors, each access wastes one, so it should be long.
 UNALIGNED_LANES = 16
+# With one such row to a thread, blocks would end sooner than the card can start new ones.
+TINY_ROW_BYTES, TINY_ROWS_PER_THREAD = 8, 4
 
 
 class _Layout(NamedTuple):
@@ -48,6 +52,13 @@ def _words(kernel: Rows) -> int:
     own = {kernel.row, kernel.column} - {ZERO}
     loads = [each for each in on_device(kernel.formulas()) if each.op == "load" and own <= each.variables]
     return max(1, sum(max(1, itemsize(each.dtype) // 4) for each in loads))
+
+
+def _items_without_spills(kernel: Rows, width: int) -> int:
+    loads = [each for each in on_device(kernel.formulas()) if each.op == "load" and kernel.column in each.variables]
+    item_bytes = sum(max(4, width * itemsize(each.dtype)) for each in loads)
+    is_float64 = any(each.dtype == "float64" for each in loads)
+    return (RESIDENT_FLOAT64_BYTES if is_float64 else RESIDENT_BYTES) // max(1, item_bytes)
 
 
 def _interleaved(kernel: Rows, width: int) -> _Layout | None:
@@ -89,7 +100,7 @@ def _lay_out(kernel: Rows) -> _Layout:
     if not kernel.accumulators:
         # Its threads take many rows each, so with full hands there would be too few of them.
         usual_items = max(1, usual_items // (2 if width * vectors.element_bytes(kernel) > 8 else 4))
-    most_items = max(usual_items, RESIDENT_ELEMENTS // width // loads)
+    most_items = max(usual_items, min(RESIDENT_ELEMENTS // width // loads, _items_without_spills(kernel, width)))
     fewest_lanes = _fewest_lanes(kernel, width)
     choices = [lanes for lanes in (2**power for power in range(11)) if fewest_lanes <= lanes <= MOST_LANES]
     lanes = smallest(choices, lambda lanes: count < lanes * usual_items + 1)
@@ -165,6 +176,11 @@ def _with_ragged_ends(kernel: Rows, plain: Rows, layout: _Layout, workspace: Wor
     return ragged, layout._replace(width=width, items=items, is_resident=False)
 
 
+def _blocks_for_tiny_rows(rows: int) -> int:
+    """Threads take several rows only once the card is full."""
+    return -(-min(rows, max(RESIDENT_THREADS, rows // TINY_ROWS_PER_THREAD + 1)) // THREADS)
+
+
 def schedule_rows(kernel: Rows, workspace: Workspace) -> list[Step]:
     if kernel.inner is not ONE:
         return [_side_by_side(kernel, workspace)]
@@ -172,7 +188,10 @@ def schedule_rows(kernel: Rows, workspace: Workspace) -> list[Step]:
     plain = vectors.vectorised(kernel, layout.width, workspace.labels)
     chosen, layout = _with_ragged_ends(kernel, plain, layout, workspace) or (plain, layout)
     sizes = {"rows": kernel.rows, "columns": kernel.columns}
-    if (blocks := kernel.summing_blocks) is None:
+    is_tiny = layout.lanes == 1 and layout.items * layout.width * vectors.element_bytes(kernel) <= TINY_ROW_BYTES
+    if (blocks := kernel.summing_blocks) is None and is_tiny:
+        blocks = computed(_blocks_for_tiny_rows, kernel.rows)
+    if blocks is None:
         blocks = ceil_div(kernel.rows, layout.block_rows)
     else:
         sizes["row_step"] = blocks * layout.block_rows
@@ -180,5 +199,5 @@ def schedule_rows(kernel: Rows, workspace: Workspace) -> list[Step]:
     settings = {"VEC": layout.width, "resident": layout.is_resident, "side_by_side": 0, "ragged": chosen is not plain}
     # For so short a row, finding out which items are live would be much of the work.
     is_exact = layout.lanes == 1 and equal(kernel.columns, layout.items * layout.width)
-    settings |= {"SIDE": layout.side, "is_exact": is_exact}
+    settings |= {"SIDE": layout.side, "is_exact": is_exact, "is_tiny": is_tiny}
     return [Step("rows", chosen, [launch], sizes, settings, {"LANES": layout.lanes, "ROW_ITEMS": layout.items})]

@@ -66,6 +66,13 @@ def test_a_long_row_and_its_weights_are_read_again_rather_than_spilled(dtype, wi
     assert set(re.findall(r"(\d+) bytes spill", nvrtc.resource_report(kernel.source, "sm_90"))) == {"0"}
 
 
+def test_a_long_row_is_not_held_together_with_a_costly_value_of_it():
+    text = "name: gated\ninputs: {x: T}\noutputs: {y: T}\ncompute: |\n  g = x * sigmoid(x)\n"
+    spec = reader.read_text(text + "  y = g * rsqrt(mean(g * g, 1, keepdims=True))", "gated.yaml")
+    (kernel,) = generate(spec, Forward(), {"x": Layout("float32", (2048, 32768))}).kernels
+    assert set(re.findall(r"(\d+) bytes spill", nvrtc.resource_report(kernel.source, "sm_90"))) == {"0"}
+
+
 def test_accumulators_of_mixed_sizes_fit_in_shared_memory():
     lines = [f"  y{n} = scatter_reduce(x + {n}, at, 9) * scatter_reduce(x > {n}, at, 9, 'any')" for n in range(14)]
     text = "name: many\ninputs:\n  x: int64[N]\n  at: index[N]\noutputs:\n  y: int64\ncompute: |\n"

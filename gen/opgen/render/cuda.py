@@ -20,8 +20,6 @@ from opgen.render.hole import Effect, Hole, start_function
 from opgen.render.symbols import Member, Symbols, c_type, calls_math
 
 _LIVE = Expr.make("var", (), "bool", ("live", ZERO))
-# Each takes a register for every element that a thread holds.
-MOST_KEPT = 1
 
 
 @dataclass(frozen=True)
@@ -198,11 +196,19 @@ def _without_branches(kernel: Rows) -> Rows:
 
 
 def _worth_keeping(kernel: Rows, only_float64: bool) -> list[Expr]:
-    """Costly values that a reduction and a store both need, as softmax's `exp`: the compiler would repeat them."""
+    """A costly value that a reduction and a store both need, as softmax's `exp`: the compiler would repeat it.
+
+    It must take the place of the part of the row that it is made from, or the two together may spill.
+    """
     reduced = on_device(each.value for each in kernel.accumulators)
-    costly = {each for each in reduced if each.is_transcendental_call and kernel.column in each.variables}
-    stored = walk((each.value for each in kernel.stores), stop=costly.__contains__)
-    return [each for each in stored if each in costly and (each.dtype == "float64" or not only_float64)][:MOST_KEPT]
+    for value in reversed(reduced):
+        if value.is_transcendental_call and (value.dtype == "float64" or not only_float64):
+            reads = {each for each in on_device([value]) if each.op in ("load", "pack")}
+            reads = {each for each in reads if kernel.column in each.variables}
+            stored = walk((part for each in kernel.stores for part in each.formulas), stop={value}.__contains__)
+            if reads and value in stored and reads.isdisjoint(stored):
+                return [value]
+    return []
 
 
 def _rows(kernel: Rows, context: _Context) -> dict[str, Any]:

@@ -137,8 +137,9 @@ def test_work_follows_the_callers_stream(gpu):
 
 
 def test_graph_capture_defers_checks_by_itself(gpu):
-    table, indices, out = gpu.put((W, np.array([0, 1]), np.zeros((2, 2), np.float32)))
     with gpu.xp.cuda.Stream(non_blocking=True) as stream:
+        # On this stream, since a copy on another could land after the bad index and hide it.
+        table, indices, out = gpu.put((W, np.array([0, 1]), np.zeros((2, 2), np.float32)))
         stream.begin_capture()
         embedding(table, indices, out=out)
         graph = stream.end_capture()
